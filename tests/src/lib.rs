@@ -1,0 +1,46 @@
+//! A Kubernetes cluster's network in Linux namespaces, with a real API server and real sockets.
+//!
+//! ```text
+//!   client ───┐              ┌── node-0 ── pods
+//!   server ───┼── router ── LAN
+//!   API ──────┘              └── node-1 ── pods
+//! ```
+//!
+//! A program calls [`confine`] first, and then builds a [`Cluster`]. A test is a [`Scenario`],
+//! which [`run`] plays on every [`Shape`] of cluster that it applies to.
+
+pub mod address;
+mod cluster;
+mod confine;
+mod daemon;
+mod kube;
+mod machine;
+mod probes;
+mod proxy;
+mod scenario;
+mod topology;
+mod traffic;
+mod wait;
+
+pub use address::Family;
+pub use cluster::{Cluster, Source};
+pub use confine::{confine, scratch, sluice_binary};
+pub use kube::service::{Frontend, SERVICE_PORT, Service};
+pub use machine::Machine;
+pub use probes::{Arrival, Load, Probes};
+pub use proxy::{Agent, FastPath, KubeProxyMode, Proxy};
+pub use scenario::{Lab, Scenario, Shape, run};
+pub use topology::{
+    network::Network,
+    node::{Node, UPLINK},
+    pod::Pod,
+    router::Router,
+};
+pub use traffic::{
+    Protocol,
+    outcome::{Answer, Outcome},
+    server::TARGET_PORT,
+    tcp::Connection,
+    udp::Datagrams,
+};
+pub use wait::eventually;

@@ -1,0 +1,116 @@
+//! Devices and addresses come and go, with the agent up and with it down.
+
+use std::net::SocketAddr;
+
+use anyhow::{Result, bail};
+use lab::{
+    Lab, Network, Outcome, Protocol, Proxy, Scenario, Service, Shape, UPLINK, address::NODES,
+    eventually,
+};
+
+pub fn scenarios() -> Vec<Scenario> {
+    /// The agent follows links in the same way under XDP, and on any bridge.
+    fn distinct(shape: Shape) -> bool {
+        matches!(shape.proxy, Proxy::SLUICE_OFF | Proxy::SLUICE_ALL)
+            && matches!(
+                shape.network,
+                Network::Routed | Network::Bridge { netfilter: false }
+            )
+    }
+    vec![
+        Scenario::new(new_pod_is_answered_at_once),
+        Scenario::new(renamed_and_recreated_links_are_served),
+        Scenario::new(node_port_follows_addresses).only(Shape::is_sluice),
+        Scenario::new(changes_during_downtime_are_caught_up).only(distinct),
+    ]
+}
+
+fn new_pod_is_answered_at_once(lab: &Lab) -> Result<()> {
+    let backend = lab.add_pod("backend", 1)?;
+    let web = lab.publish(lab.service("web").backends(&[&backend]))?;
+
+    for _ in 0..3 {
+        let newborn = lab.node(0).plug_pod("newborn")?;
+        // UDP has no second try to hide a lost first packet.
+        newborn
+            .dial(Protocol::Udp, web.cluster_ip())?
+            .answered_by(&backend)?;
+        newborn.reaches(web.cluster_ip(), &backend)?;
+    }
+    Ok(())
+}
+
+fn renamed_and_recreated_links_are_served(lab: &Lab) -> Result<()> {
+    let (mut client, backend) = (lab.add_pod("client", 0)?, lab.add_pod("backend", 1)?);
+    let web = lab.publish(lab.service("web").backends(&[&backend]))?;
+
+    client.rename_link("renamed")?;
+    lab.await_served(&client)?;
+    client.reaches(web.cluster_ip(), &backend)?;
+
+    for pod in [&client, &backend] {
+        pod.recreate_link()?;
+        lab.await_served(pod)?;
+        client.reaches(web.cluster_ip(), &backend)?;
+    }
+    Ok(())
+}
+
+fn node_port_follows_addresses(lab: &Lab) -> Result<()> {
+    let backend = lab.add_pod("backend", 1)?;
+    let web = lab.publish(lab.service("web").exposed().backends(&[&backend]))?;
+    let node_port = second_node_port(lab, &web);
+    let dial = || lab.outside_client.glance(Protocol::Udp, node_port);
+
+    change_address(lab, "add", node_port)?;
+    eventually("the new address serves", || dial()?.answered_by(&backend))?;
+    lab.outside_client.reaches(node_port, &backend)?;
+
+    change_address(lab, "delete", node_port)?;
+    eventually("the old address no longer serves", || match dial()? {
+        answered @ Outcome::Answered(_) => bail!("{answered}"),
+        _ => Ok(()),
+    })
+}
+
+fn changes_during_downtime_are_caught_up(lab: &Lab) -> Result<()> {
+    let (mut renamed, recreated) = (lab.add_pod("renamed", 0)?, lab.add_pod("recreated", 0)?);
+    let backend = lab.add_pod("backend", 1)?;
+    let web = lab.publish(lab.service("web").exposed().backends(&[&backend]))?;
+    let node_port = second_node_port(lab, &web);
+
+    lab.node(0).agent.kill()?;
+    renamed.rename_link("renamed")?;
+    recreated.recreate_link()?;
+    change_address(lab, "add", node_port)?;
+    let newborn = lab.node(0).plug_pod("newborn")?;
+    // This datagram may be lost, but must not doom those that follow it from the same port.
+    let port = newborn
+        .udp(lab.family)
+        .and_then(|early| early.glance(web.cluster_ip()).and(early.port()))?;
+    lab.node(0).agent.start()?;
+
+    newborn
+        .udp_from(lab.family, port)?
+        .ask(web.cluster_ip())?
+        .answered_by(&backend)?;
+    for pod in [&renamed, &recreated, &newborn] {
+        pod.reaches(web.cluster_ip(), &backend)?;
+    }
+    lab.outside_client.reaches(node_port, &backend)?;
+    change_address(lab, "delete", node_port)
+}
+
+/// The Service's NodePort at an address that the first node does not have yet.
+fn second_node_port(lab: &Lab, service: &Service) -> SocketAddr {
+    SocketAddr::new(NODES.host(100).get(lab.family), service.node_port())
+}
+
+fn change_address(lab: &Lab, verb: &str, at: SocketAddr) -> Result<()> {
+    let length = NODES.get(lab.family).prefix_len();
+    // Deprecated, so that the node's own connections do not start to come from it.
+    lab.node(0).ip(&format!(
+        "address {verb} {}/{length} dev {UPLINK} preferred_lft 0",
+        at.ip()
+    ))
+}

@@ -1,0 +1,30 @@
+//! What a user of a Service can observe, on every network and with every proxy.
+//!
+//! Tests are named `NETWORK::PROXY::FAMILY::SCENARIO`, and any part of a name selects them:
+//! `cargo xtask test vxlan::sluice_all::v6`. Where kube-proxy plays too, it is the reference.
+
+mod agent;
+mod balancing;
+mod firewall;
+mod flows;
+mod hairpin;
+mod links;
+mod manifests;
+mod reachability;
+mod refusal;
+mod survey;
+
+fn main() -> std::process::ExitCode {
+    let topics = [
+        reachability::scenarios(),
+        balancing::scenarios(),
+        refusal::scenarios(),
+        hairpin::scenarios(),
+        firewall::scenarios(),
+        flows::scenarios(),
+        links::scenarios(),
+        agent::scenarios(),
+        manifests::scenarios(),
+    ];
+    lab::run(&topics.concat())
+}

@@ -1,0 +1,266 @@
+//! Turns scenarios into tests, one for each shape of cluster and each IP family.
+
+use std::{
+    any::type_name_of_val,
+    fmt,
+    ops::Deref,
+    process::ExitCode,
+    sync::{Mutex, PoisonError},
+};
+
+use anyhow::{Result, anyhow};
+use libtest_mimic::{Arguments, Trial};
+
+use crate::{
+    Cluster, Family, FastPath, Frontend, Machine, Network, Proxy, Service, Source, confine,
+};
+
+const SLUICES: [Proxy; 3] = [Proxy::SLUICE_OFF, Proxy::SLUICE_ALL, Proxy::SLUICE_XDP];
+const KUBE_PROXIES: [Proxy; 2] = [Proxy::IPTABLES, Proxy::NFTABLES];
+
+/// A kind of cluster: two nodes with an API server, or one node with manifests.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shape {
+    pub network: Network,
+    pub proxy: Proxy,
+    pub source: Source,
+}
+
+impl Shape {
+    fn all() -> impl Iterator<Item = Self> {
+        let shape = |network, source| {
+            move |proxy| Self {
+                network,
+                proxy,
+                source,
+            }
+        };
+        let with_api = Network::ALL.into_iter().flat_map(move |network| {
+            SLUICES
+                .into_iter()
+                .chain(KUBE_PROXIES)
+                .map(shape(network, Source::ApiServer))
+        });
+        SLUICES
+            .map(shape(Network::Routed, Source::Manifests))
+            .into_iter()
+            .chain(with_api)
+    }
+
+    pub fn is_sluice(self) -> bool {
+        matches!(self.proxy, Proxy::Sluice { .. })
+    }
+
+    /// Whether every new flow passes through netfilter.
+    pub fn keeps_netfilter(self) -> bool {
+        !matches!(
+            self.proxy,
+            Proxy::Sluice {
+                fast_path: FastPath::All,
+                ..
+            }
+        )
+    }
+
+    /// Whether a pod can reach a backend on its own node. kube-proxy needs bridge netfilter.
+    pub fn serves_neighbours(self) -> bool {
+        self.is_sluice() || self.network != Network::Bridge { netfilter: false }
+    }
+
+    fn build(self) -> Result<Cluster> {
+        let nodes = match self.source {
+            Source::ApiServer => 2,
+            Source::Manifests => 1,
+        };
+        Cluster::new(self.network, &vec![self.proxy; nodes], self.source)
+    }
+}
+
+impl fmt::Display for Shape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.source {
+            Source::ApiServer => write!(f, "{}::{}", self.network, self.proxy),
+            Source::Manifests => write!(f, "manifests::{}", self.proxy),
+        }
+    }
+}
+
+/// What a scenario plays on: a cluster, and the IP family under test.
+pub struct Lab {
+    cluster: Cluster,
+    pub shape: Shape,
+    pub family: Family,
+}
+
+impl Lab {
+    pub fn service(&self, name: &str) -> Service {
+        Service::new(name, self.family)
+    }
+
+    /// Creates or replaces a Service, and waits until every proxy serves it.
+    pub fn publish(&self, service: Service) -> Result<Service> {
+        self.apply(&service)?;
+        self.settle()?;
+        Ok(service)
+    }
+
+    /// Waits until every proxy has programmed every change made so far.
+    pub fn settle(&self) -> Result<()> {
+        self.settle_in(self.family)
+    }
+
+    /// The frontends that `client` has a route to.
+    pub fn frontends_for(&self, client: &Machine) -> impl Iterator<Item = Frontend> + use<> {
+        let is_outside = client.addresses() == self.outside_client.addresses();
+        let nodes = self.nodes.len();
+        Frontend::ALL
+            .into_iter()
+            .filter(move |&frontend| match frontend {
+                Frontend::ClusterIp => !is_outside,
+                Frontend::NodePort(node) => usize::from(node) < nodes,
+                Frontend::ExternalIp | Frontend::LoadBalancer => true,
+            })
+    }
+}
+
+impl Deref for Lab {
+    type Target = Cluster;
+
+    fn deref(&self) -> &Cluster {
+        &self.cluster
+    }
+}
+
+/// A test that runs on many shapes.
+///
+/// Scenarios of one shape share a cluster. The lab removes their pods and objects and restarts
+/// their agents; whatever else one changes, it undoes, or it says [`Self::spoils_cluster`].
+/// After a failure the cluster is always built anew.
+#[derive(Clone, Copy)]
+#[must_use]
+pub struct Scenario {
+    name: &'static str,
+    play: &'static (dyn Fn(&Lab) -> Result<()> + Sync),
+    applies: fn(Shape) -> bool,
+    source: Source,
+    families: &'static [Family],
+    spoils_cluster: bool,
+    is_long: bool,
+}
+
+impl Scenario {
+    /// A scenario named after its function, for every shape that has an API server.
+    pub fn new(play: impl Fn(&Lab) -> Result<()> + Sync + 'static) -> Self {
+        let path = type_name_of_val(&play);
+        Self {
+            name: path.rsplit("::").next().unwrap_or(path),
+            play: Box::leak(Box::new(play)),
+            applies: |_| true,
+            source: Source::ApiServer,
+            families: &Family::BOTH,
+            spoils_cluster: false,
+            is_long: false,
+        }
+    }
+
+    /// Leaves out the shapes that the scenario does not apply to.
+    pub fn only(self, applies: fn(Shape) -> bool) -> Self {
+        Self { applies, ..self }
+    }
+
+    /// Plays on one node, where Sluice reads manifests, instead.
+    pub fn on_manifests(self) -> Self {
+        Self {
+            source: Source::Manifests,
+            ..self
+        }
+    }
+
+    /// Plays for IPv4 alone, as the family makes no difference.
+    pub fn in_one_family(self) -> Self {
+        Self {
+            families: &[Family::V4],
+            ..self
+        }
+    }
+
+    /// Has the next scenario start on a new cluster.
+    pub fn spoils_cluster(self) -> Self {
+        Self {
+            spoils_cluster: true,
+            ..self
+        }
+    }
+
+    /// Plays only under `cargo xtask test --long`.
+    pub fn long(self) -> Self {
+        Self {
+            is_long: true,
+            ..self
+        }
+    }
+
+    fn trial(self, shape: Shape, family: Family) -> Trial {
+        let name = format!("{shape}::{family}::{}", self.name);
+        let play = move || {
+            self.play_on(shape, family)
+                .map_err(|error| format!("{error:#}").into())
+        };
+        Trial::test(name, play).with_ignored_flag(self.is_long)
+    }
+
+    fn play_on(self, shape: Shape, family: Family) -> Result<()> {
+        /// The last cluster if it is fit for reuse, or why it could not be built.
+        static SPARE: Mutex<Option<(Shape, Result<Cluster>)>> = Mutex::new(None);
+
+        let mut spare = SPARE.lock().unwrap_or_else(PoisonError::into_inner);
+        let cluster = match spare.take().filter(|(built_as, _)| *built_as == shape) {
+            Some((_, cluster)) => cluster,
+            None => shape.build(),
+        };
+        let lab = match cluster {
+            Ok(cluster) => Lab {
+                cluster,
+                shape,
+                family,
+            },
+            Err(error) => {
+                *spare = Some((shape, Err(anyhow!("see the first failure of {shape}"))));
+                return Err(error.context("building the cluster"));
+            }
+        };
+        (self.play)(&lab)
+            .and_then(|()| lab.reset())
+            .map_err(|error| anyhow!("{error:#}\n{}", lab.logs()))?;
+        if !self.spoils_cluster {
+            *spare = Some((shape, Ok(lab.cluster)));
+        }
+        Ok(())
+    }
+}
+
+/// The `main` of a test binary.
+pub fn run(scenarios: &[Scenario]) -> ExitCode {
+    let mut arguments = Arguments::from_args();
+    arguments.test_threads = Some(1);
+    if !arguments.list
+        && let Err(error) = confine()
+    {
+        eprintln!("error: {error:#}");
+        return ExitCode::FAILURE;
+    }
+    let mut trials = Vec::new();
+    for shape in Shape::all() {
+        for scenario in scenarios {
+            if scenario.source == shape.source && (scenario.applies)(shape) {
+                trials.extend(
+                    scenario
+                        .families
+                        .iter()
+                        .map(|&family| scenario.trial(shape, family)),
+                );
+            }
+        }
+    }
+    libtest_mimic::run(&arguments, trials).exit_code()
+}
