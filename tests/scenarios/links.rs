@@ -36,6 +36,7 @@ fn new_pod_is_answered_at_once(lab: &Lab) -> Result<()> {
             .dial(Protocol::Udp, web.cluster_ip())?
             .answered_by(&backend)?;
         newborn.reaches(web.cluster_ip(), &backend)?;
+        newborn.remove()?;
     }
     Ok(())
 }
@@ -44,7 +45,7 @@ fn renamed_and_recreated_links_are_served(lab: &Lab) -> Result<()> {
     let (mut client, backend) = (lab.add_pod("client", 0)?, lab.add_pod("backend", 1)?);
     let web = lab.publish(lab.service("web").backends(&[&backend]))?;
 
-    client.rename_link("renamed")?;
+    client.rename_link(&format!("new-{}", client.link()))?;
     lab.await_served(&client)?;
     client.reaches(web.cluster_ip(), &backend)?;
 
@@ -80,7 +81,7 @@ fn changes_during_downtime_are_caught_up(lab: &Lab) -> Result<()> {
     let node_port = second_node_port(lab, &web);
 
     lab.node(0).agent.kill()?;
-    renamed.rename_link("renamed")?;
+    renamed.rename_link(&format!("new-{}", renamed.link()))?;
     recreated.recreate_link()?;
     change_address(lab, "add", node_port)?;
     let newborn = lab.node(0).plug_pod("newborn")?;

@@ -8,6 +8,7 @@ mod balancing;
 mod firewall;
 mod flows;
 mod hairpin;
+mod instruments;
 mod links;
 mod manifests;
 mod reachability;
@@ -16,6 +17,7 @@ mod survey;
 
 fn main() -> std::process::ExitCode {
     let topics = [
+        instruments::scenarios(),
         reachability::scenarios(),
         balancing::scenarios(),
         refusal::scenarios(),

@@ -1,14 +1,18 @@
 //! A Service with no endpoints refuses at once; it never leaves a client waiting.
 
 use anyhow::Result;
-use lab::{Lab, Machine, Outcome, Scenario, Service};
+use lab::{Lab, Machine, Outcome, Proxy, Scenario, Service, Shape};
 
 use crate::survey::{all_reach, survey};
 
 pub fn scenarios() -> Vec<Scenario> {
+    /// In iptables mode, kube-proxy leaves the host waiting at an externalIP or LoadBalancer IP.
+    fn refuses_everyone(shape: Shape) -> bool {
+        shape.proxy != Proxy::IPTABLES
+    }
     vec![
-        Scenario::new(emptied_slice_refuses),
-        Scenario::new(deleted_slice_refuses),
+        Scenario::new(emptied_slice_refuses).only(refuses_everyone),
+        Scenario::new(deleted_slice_refuses).only(refuses_everyone),
     ]
 }
 

@@ -48,12 +48,12 @@ impl Cluster {
         let nodes = (0..proxies.len().try_into()?)
             .map(|index| Node::new(index, proxies, network, &router, &store))
             .collect::<Result<Vec<_>>>()?;
-        let proxied = nodes
+        let served = nodes
             .iter()
             .filter(|node| node.agent.proxy() != Proxy::None);
         let outside_server = router.outside_machine("outside-server", OUTSIDE_SERVERS)?;
         let mut cluster = Self {
-            witnesses: proxied.map(Node::plug_witness).collect::<Result<_>>()?,
+            witnesses: served.map(Node::plug_witness).collect::<Result<_>>()?,
             sentinels: Family::BOTH.map(|family| Sentinel::new(family, &outside_server)),
             outside_client: router.outside_machine("outside-client", OUTSIDE_CLIENTS)?,
             outside_server,

@@ -4,7 +4,7 @@ use std::{
     env, fs,
     os::unix::process::{CommandExt, parent_id},
     path::{Path, PathBuf},
-    process::Command,
+    process::{Command, ExitCode},
     sync::OnceLock,
 };
 
@@ -52,6 +52,15 @@ pub fn confine() -> Result<()> {
     output_of(Command::new("ip").args(["link", "set", "lo", "up"]), "")?;
     SCRATCH.get_or_init(|| Path::new("/run/lab"));
     Ok(())
+}
+
+/// Ends a program, with its error on one line and no backtrace.
+pub fn exit_code(result: Result<()>) -> ExitCode {
+    let Err(error) = result else {
+        return ExitCode::SUCCESS;
+    };
+    eprintln!("error: {error:#}");
+    ExitCode::FAILURE
 }
 
 /// An empty folder that vanishes with the lab.

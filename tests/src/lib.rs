@@ -24,7 +24,7 @@ mod wait;
 
 pub use address::Family;
 pub use cluster::{Cluster, Source};
-pub use confine::{confine, scratch, sluice_binary};
+pub use confine::{confine, exit_code, scratch, sluice_binary};
 pub use kube::service::{Frontend, SERVICE_PORT, Service};
 pub use machine::Machine;
 pub use probes::{Arrival, Load, Probes};

@@ -13,6 +13,7 @@ use libtest_mimic::{Arguments, Trial};
 
 use crate::{
     Cluster, Family, FastPath, Frontend, Machine, Network, Proxy, Service, Source, confine,
+    exit_code,
 };
 
 const SLUICES: [Proxy; 3] = [Proxy::SLUICE_OFF, Proxy::SLUICE_ALL, Proxy::SLUICE_XDP];
@@ -65,6 +66,16 @@ impl Shape {
     /// Whether a pod can reach a backend on its own node. kube-proxy needs bridge netfilter.
     pub fn serves_neighbours(self) -> bool {
         self.is_sluice() || self.network != Network::Bridge { netfilter: false }
+    }
+
+    /// kube-proxy is slow and never changes, so three of its shapes do for an everyday run.
+    fn is_long(self) -> bool {
+        let everyday = [
+            (Network::Routed, Proxy::NFTABLES),
+            (Network::Bridge { netfilter: true }, Proxy::IPTABLES),
+            (Network::Vxlan, Proxy::NFTABLES),
+        ];
+        !self.is_sluice() && !everyday.contains(&(self.network, self.proxy))
     }
 
     fn build(self) -> Result<Cluster> {
@@ -200,13 +211,18 @@ impl Scenario {
         }
     }
 
+    fn plays_on(self, shape: Shape, is_long_run: bool) -> bool {
+        let is_long = self.is_long || shape.is_long();
+        self.source == shape.source && (self.applies)(shape) && (is_long_run || !is_long)
+    }
+
     fn trial(self, shape: Shape, family: Family) -> Trial {
         let name = format!("{shape}::{family}::{}", self.name);
         let play = move || {
             self.play_on(shape, family)
                 .map_err(|error| format!("{error:#}").into())
         };
-        Trial::test(name, play).with_ignored_flag(self.is_long)
+        Trial::test(name, play)
     }
 
     fn play_on(self, shape: Shape, family: Family) -> Result<()> {
@@ -239,20 +255,19 @@ impl Scenario {
     }
 }
 
-/// The `main` of a test binary.
+/// The `main` of a test binary. `--include-ignored` asks for the long run.
 pub fn run(scenarios: &[Scenario]) -> ExitCode {
     let mut arguments = Arguments::from_args();
     arguments.test_threads = Some(1);
     if !arguments.list
         && let Err(error) = confine()
     {
-        eprintln!("error: {error:#}");
-        return ExitCode::FAILURE;
+        return exit_code(Err(error));
     }
     let mut trials = Vec::new();
     for shape in Shape::all() {
         for scenario in scenarios {
-            if scenario.source == shape.source && (scenario.applies)(shape) {
+            if scenario.plays_on(shape, arguments.include_ignored) {
                 trials.extend(
                     scenario
                         .families

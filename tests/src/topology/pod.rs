@@ -14,7 +14,7 @@ use crate::{
 const ROUTED_GATEWAYS: [&str; 2] = ["169.254.1.1", "fe80::1"];
 const ROUTED_GATEWAY_MAC: &str = "ee:ee:ee:ee:ee:ee";
 
-/// Dropping a pod removes its link.
+/// The kernel removes a dropped pod's link in its own time. [`Pod::remove`] waits for that.
 pub struct Pod {
     machine: Machine,
     node: Arc<Machine>,
@@ -73,6 +73,10 @@ impl Pod {
         self.create_link()
     }
 
+    pub fn remove(self) -> Result<()> {
+        self.delete_link()
+    }
+
     fn create_link(&self) -> Result<()> {
         let (link, mtu) = (&self.link, self.network.pod_mtu());
         self.node.ip(&format!(
@@ -128,13 +132,6 @@ impl Pod {
 
     fn delete_link(&self) -> Result<()> {
         self.node.ip(&format!("link delete {}", self.link))
-    }
-}
-
-impl Drop for Pod {
-    fn drop(&mut self) {
-        // A link that is gone already needs no removing.
-        let _ = self.delete_link();
     }
 }
 

@@ -1,0 +1,127 @@
+//! `cargo xtask demo`: Sluice serves a Service in a two-node cluster, and follows a change to it.
+
+mod shell;
+
+use std::{
+    io::{IsTerminal, stdout},
+    process::ExitCode,
+};
+
+use anyhow::Result;
+use clap::Parser;
+use lab::{Cluster, Family, Frontend, Machine, Network, Pod, Protocol, Proxy, Service, Source};
+
+const REQUESTS: usize = 60;
+const TABLE_LINES: usize = 12;
+
+/// Shows Sluice at work in a two-node cluster made of namespaces.
+#[derive(Parser)]
+struct Options {
+    /// End in a shell on one of the nodes, with kubectl and sluice
+    #[arg(long)]
+    keep: bool,
+}
+
+fn main() -> ExitCode {
+    let options = Options::parse();
+    lab::exit_code(lab::confine().and_then(|()| play(&options)))
+}
+
+fn play(options: &Options) -> Result<()> {
+    step("Starting etcd, kube-apiserver and two nodes, with Sluice and no kube-proxy");
+    let cluster = Cluster::new(Network::Routed, &[Proxy::SLUICE_OFF; 2], Source::ApiServer)?;
+    let client = cluster.add_pod("client", 0)?;
+    let pods = [
+        cluster.add_pod("web-a", 0)?,
+        cluster.add_pod("web-b", 1)?,
+        cluster.add_pod("web-c", 1)?,
+    ];
+    let [a, b, c] = &pods;
+
+    step("Creating the Service web, with three backends");
+    let web = publish(
+        &cluster,
+        Service::new("web", Family::V4)
+            .exposed()
+            .backends(&[a, b, c]),
+    )?;
+    for pod in &pods {
+        println!("  {}  {}", pod.name(), pod.endpoint(Family::V4));
+    }
+    send_traffic(&cluster, &client, &web, &pods)?;
+
+    step("Reading the maps of node-0");
+    for table in ["services", "backends", "flows"] {
+        show(&cluster, table)?;
+    }
+
+    step("Removing web-b from the Service");
+    let web = publish(&cluster, web.backends(&[a, c]))?;
+    show(&cluster, "backends")?;
+    send_traffic(&cluster, &client, &web, &pods)?;
+
+    if options.keep {
+        step("Opening a shell on node-0; `exit` ends the demo");
+        shell::open(&cluster, &web)?;
+    }
+    step("Tearing down. It all lived in namespaces, so nothing is left behind");
+    Ok(())
+}
+
+fn publish(cluster: &Cluster, service: Service) -> Result<Service> {
+    cluster.apply(&service)?;
+    cluster.settle_in(Family::V4)?;
+    Ok(service)
+}
+
+fn send_traffic(cluster: &Cluster, pod: &Pod, web: &Service, backends: &[Pod]) -> Result<()> {
+    let paths: [(_, &Machine, _, _); _] = [
+        (
+            "a pod to the ClusterIP",
+            pod,
+            Protocol::Tcp,
+            Frontend::ClusterIp,
+        ),
+        (
+            "outside to the NodePort",
+            &cluster.outside_client,
+            Protocol::Udp,
+            Frontend::NodePort(0),
+        ),
+    ];
+    for (description, client, protocol, frontend) in paths {
+        let to = web.at(frontend);
+        step(&format!(
+            "Sending {REQUESTS} {protocol} requests from {description}, {to}"
+        ));
+        let counts = client.spread(protocol, to, REQUESTS)?;
+        for name in backends.iter().map(|backend| backend.name()) {
+            let count = counts.get(name).copied().unwrap_or_default();
+            println!("  {name} {count:3} {}", "█".repeat(count));
+        }
+    }
+    Ok(())
+}
+
+/// Prints the heading of one of `sluice`'s tables, and its first rows about the demo's Service.
+fn show(cluster: &Cluster, table: &str) -> Result<()> {
+    let command = format!("{table} --service web");
+    let output = cluster.node(0).sluice(&command)?;
+    println!("\n  $ sluice {command}");
+    for line in output.lines().take(TABLE_LINES) {
+        println!("  {line}");
+    }
+    if let more @ 1.. = output.lines().count().saturating_sub(TABLE_LINES) {
+        println!("  … and {more} more");
+    }
+    Ok(())
+}
+
+fn step(title: &str) {
+    let (bold, plain) = if stdout().is_terminal() {
+        ("\x1b[1m", "\x1b[0m")
+    } else {
+        ("", "")
+    };
+    println!("\n{bold}▸ {title}{plain}");
+}
