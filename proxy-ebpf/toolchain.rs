@@ -65,7 +65,11 @@ pub fn embed(bin: &str) -> io::Result<()> {
     for input in ["../proxy-ebpf", "../proxy-common"] {
         println!("cargo::rerun-if-changed={input}");
     }
-    if Command::new("bpf-linker").arg("--version").output().is_err() {
+    if Command::new("bpf-linker")
+        .arg("--version")
+        .output()
+        .is_err()
+    {
         return Err(io::Error::other(
             "bpf-linker is missing: `cargo xtask build` installs it",
         ));
@@ -76,7 +80,9 @@ pub fn embed(bin: &str) -> io::Result<()> {
     let target_dir = out_dir.ancestors().nth(4).unwrap_or(out_dir).join("ebpf");
     let status = cargo("build", &target_dir)?.args(["--bin", bin]).status()?;
     if !status.success() {
-        return Err(io::Error::other(format!("building {bin} for BPF: {status}")));
+        return Err(io::Error::other(format!(
+            "building {bin} for BPF: {status}"
+        )));
     }
     let object = target_dir.join(TARGET).join("bpf").join(bin);
     fs::copy(object, out_dir.join(format!("{bin}.o"))).map(drop)

@@ -1,0 +1,48 @@
+//! What the programs and the agent share: every map's key and value, and the logic that both run.
+//!
+//! Numbers in maps are in host order, so that `bpftool` prints port 80 as 80. This crate is
+//! internal: the promise to operators is [`LAYOUT_VERSION`], not these Rust items.
+
+#![cfg_attr(not(test), no_std)]
+#![warn(clippy::indexing_slicing, clippy::unwrap_used, clippy::expect_used)]
+
+/// Pins a layout's size, so that no change of it goes unnoticed.
+macro_rules! assert_size {
+    ($($layout:ty = $bytes:literal),+ $(,)?) => {
+        $(const _: () = assert!(size_of::<$layout>() == $bytes);)+
+    };
+}
+
+/// A byte of flags that maps can hold.
+macro_rules! flags {
+    ($(#[$meta:meta])* $name:ident { $($flags:tt)+ }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+        #[derive(bytemuck::Pod, bytemuck::Zeroable)]
+        #[repr(transparent)]
+        pub struct $name(u8);
+
+        bitflags::bitflags! { impl $name: u8 { $($flags)+ } }
+    };
+}
+
+pub mod checksum;
+pub mod counter;
+pub mod flow;
+pub mod net;
+pub mod node;
+pub mod service;
+pub mod time;
+
+/// Changes whenever a pinned map's key or value changes its size or meaning.
+pub const LAYOUT_VERSION: u32 = 1;
+
+/// Property tests run from a fixed seed, so that a failure can be repeated.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

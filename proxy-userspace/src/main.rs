@@ -1,1 +1,78 @@
-fn main() {}
+//! `sluice`: the agent, and the commands that read its maps.
+//!
+//! ```text
+//! source ─► model ─► plan ─► reconcile ─► kernel (pinned maps) ◄─ inspect
+//! devices ─► attachments                  sweeper ─► flow maps
+//! ```
+
+#![cfg_attr(not(test), warn(clippy::unwrap_used, clippy::expect_used))]
+
+mod agent;
+mod cleanup;
+mod config;
+mod devices;
+mod document;
+mod health;
+mod inspect;
+mod kernel;
+mod model;
+mod plan;
+mod reconcile;
+mod source;
+mod sweeper;
+
+use std::{io, process::ExitCode};
+
+use clap::{Parser, Subcommand};
+
+/// A kube-proxy replacement in eBPF.
+#[derive(Parser)]
+#[command(name = "sluice", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve this node's Services
+    #[command(
+        after_help = "Example:\n  sluice run --config=config.conf --hostname-override=node-1"
+    )]
+    Run(Box<config::Flags>),
+    #[command(flatten)]
+    Inspect(inspect::Command),
+    /// Detach the programs and remove the maps, which ends every translated flow
+    Cleanup,
+}
+
+fn main() -> ExitCode {
+    let result = match Cli::parse().command {
+        Command::Run(flags) => agent::run(&flags),
+        Command::Inspect(command) => command.run(&mut io::stdout().lock()),
+        Command::Cleanup => cleanup::run(),
+    };
+    match result {
+        Err(error) if !is_broken_pipe(&error) => {
+            eprintln!("sluice: {error:#}");
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}
+
+/// As after `sluice flows | head`.
+fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
+    kind == Some(io::ErrorKind::BrokenPipe)
+}
+
+/// Property tests run from a fixed seed, so that a failure can be repeated.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

@@ -1,0 +1,323 @@
+//! A flow's record, and the rules of its life.
+//!
+//! A flow has three forms. The client dials the *key*. Netfilter sees the *inner* tuple, whose
+//! destination is the backend. The backend sees the *outer* tuple, which is the inner one unless
+//! the flow is masqueraded. One record, filed under the key, holds all of it. Each of the other
+//! two tuples has a [`Claim`], filed as replies carry it, that points at the record.
+
+#[cfg(test)]
+mod tests;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{
+    net::{Address, Protocol, Socket, Tuple},
+    node::Settings,
+    service::ServiceId,
+    time::{Instant, Timeouts},
+};
+
+/// How long a flow's backend, claims and route are trusted without a look, in milliseconds.
+pub const RECHECK_AFTER: u32 = 2000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// From the client.
+    Forward,
+    Reply,
+}
+
+flags! {
+    /// TCP's control bits, at their places in its header. SCTP's chunks are read as these.
+    Control {
+        const FIN = 1;
+        const SYN = 1 << 1;
+        const RST = 1 << 2;
+        const ACK = 1 << 4;
+    }
+}
+
+/// What a packet says about its connection. All zeros for UDP.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Segment {
+    pub sequence: u32,
+    pub acknowledgment: u32,
+    pub control: Control,
+}
+
+impl Segment {
+    /// Whether this is a connection's first packet.
+    pub fn opens(&self) -> bool {
+        self.control == Control::SYN
+    }
+}
+
+flags! {
+    /// What one side of a flow has sent.
+    Sent {
+        const ANYTHING = 1;
+        /// An acknowledgment of what the other side sent.
+        const ACK = 1 << 1;
+        const FIN = 1 << 2;
+        const RST = 1 << 3;
+    }
+}
+
+/// Where a flow's packets leave when the programs route them.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Hop {
+    /// The device that these packets come in by. 0 until the neighbour is known.
+    pub from: u32,
+    pub to: u32,
+    /// The destination's and the source's link address.
+    pub macs: [u16; 6],
+    pub mtu: u32,
+}
+
+/// One direction of a flow. Only that direction's packets write it.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Leg {
+    /// Also the time of the last packet, to within [`RECHECK_AFTER`].
+    pub checked_at: Instant,
+    pub epoch: u32,
+    pub sequence: u32,
+    pub sent: Sent,
+    pub padding: [u8; 3],
+    pub hop: Hop,
+}
+
+impl Leg {
+    pub fn is_fresh(&self, now: Instant, settings: &Settings) -> bool {
+        self.epoch == settings.epoch && now.since(self.checked_at) < RECHECK_AFTER
+    }
+
+    pub fn mark_checked(&mut self, now: Instant, settings: &Settings) {
+        self.checked_at = now;
+        self.epoch = settings.epoch;
+        self.hop.from = 0;
+    }
+}
+
+flags! {
+    Mode {
+        /// The record is in the table that never evicts.
+        const CONFIRMED = 1;
+        /// First seen on its way out, past netfilter: the host's flow, or one that the CNI
+        /// masqueraded. Its whole translation happens there.
+        const FROM_HOST = 1 << 1;
+        /// Has yet to take the address of the device that it leaves by.
+        const TO_MASQUERADE = 1 << 2;
+        /// Skips netfilter.
+        const SHORTCUT = 1 << 3;
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// The handshake is not complete, or the UDP unanswered.
+    Opening,
+    Open,
+    HalfClosed,
+    Closed,
+}
+
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Flow {
+    pub backend: Address,
+    /// The source that the backend sees: the client's address, until a masquerade is settled.
+    pub outer_source: Address,
+    pub backend_port: u16,
+    pub outer_port: u16,
+    /// The client's port, unless another flow owned that tuple first.
+    pub inner_port: u16,
+    pub mode: Mode,
+    pub padding: u8,
+    pub forward: Leg,
+    pub reply: Leg,
+    /// [`ServiceId::NONE`] for a flow that is recorded only so that nobody takes its tuple.
+    pub service: ServiceId,
+    pub opened_at: Instant,
+    /// The device that routing saw the client's packets come in by.
+    pub client_device: u32,
+    /// Seeds the search for a free port, so that two CPUs searching for one flow agree.
+    pub seed: u32,
+}
+
+impl Flow {
+    pub fn backend(&self, key: &Tuple) -> Socket {
+        Socket::new(self.backend, self.backend_port, key.protocol)
+    }
+
+    pub fn inner(&self, key: &Tuple) -> Tuple {
+        let source = Socket::new(key.source, self.inner_port, key.protocol);
+        Tuple::new(source, self.backend(key))
+    }
+
+    pub fn outer(&self, key: &Tuple) -> Tuple {
+        let source = Socket::new(self.outer_source, self.outer_port, key.protocol);
+        Tuple::new(source, self.backend(key))
+    }
+
+    /// The tuple that packets have once the whole translation is done.
+    pub fn translated(&self, key: &Tuple, direction: Direction) -> Tuple {
+        match direction {
+            Direction::Forward => self.outer(key),
+            Direction::Reply => key.reversed(),
+        }
+    }
+
+    pub fn is_masqueraded(&self, key: &Tuple) -> bool {
+        self.outer_source != key.source || self.outer_port != self.inner_port
+    }
+
+    /// Whether a claim on `reply` that points here is still this flow's.
+    pub fn answers_to(&self, key: &Tuple, reply: &Tuple) -> bool {
+        let inner = reply.destination == key.source && reply.destination_port == self.inner_port;
+        let outer =
+            reply.destination == self.outer_source && reply.destination_port == self.outer_port;
+        reply.source == self.backend && reply.source_port == self.backend_port && (inner || outer)
+    }
+
+    pub fn leg(&mut self, direction: Direction) -> &mut Leg {
+        match direction {
+            Direction::Forward => &mut self.forward,
+            Direction::Reply => &mut self.reply,
+        }
+    }
+
+    /// Follows the connection's state. Seeing one packet twice changes nothing.
+    pub fn observe(&mut self, direction: Direction, segment: &Segment) {
+        // Wider than any one segment, offloaded ones included.
+        const NEAR: u32 = 1 << 20;
+        // A forged handshake must guess the backend's sequence number this closely.
+        const ACKNOWLEDGED: u32 = 1 << 16;
+
+        let (leg, other) = match direction {
+            Direction::Forward => (&mut self.forward, &self.reply),
+            Direction::Reply => (&mut self.reply, &self.forward),
+        };
+        let control = segment.control;
+        let mut sent = leg.sent;
+        if control.contains(Control::RST) {
+            // The peer will ignore a stray reset, so the flow must outlive it too.
+            let distance = segment.sequence.wrapping_sub(leg.sequence);
+            if sent.is_empty() || distance.wrapping_add(NEAR) <= 2 * NEAR {
+                leg.sent = sent | Sent::RST;
+            }
+            return;
+        }
+        sent.remove(Sent::RST);
+        sent.insert(Sent::ANYTHING);
+        if control.contains(Control::SYN) {
+            sent.remove(Sent::FIN);
+        }
+        if control.contains(Control::FIN) {
+            sent.insert(Sent::FIN);
+        }
+        if control.contains(Control::ACK)
+            && other.sent.contains(Sent::ANYTHING)
+            && segment.acknowledgment.wrapping_sub(other.sequence) <= ACKNOWLEDGED
+        {
+            sent.insert(Sent::ACK);
+        }
+        leg.sent = sent;
+        leg.sequence = segment.sequence;
+    }
+
+    pub fn phase(&self, protocol: Protocol) -> Phase {
+        let (forward, reply) = (self.forward.sent, self.reply.sent);
+        let answered = match protocol {
+            Protocol::UDP => reply.contains(Sent::ANYTHING),
+            _ => forward.contains(Sent::ACK),
+        };
+        if (forward | reply).contains(Sent::RST) || (forward & reply).contains(Sent::FIN) {
+            Phase::Closed
+        } else if !answered {
+            Phase::Opening
+        } else if (forward | reply).contains(Sent::FIN) {
+            Phase::HalfClosed
+        } else {
+            Phase::Open
+        }
+    }
+
+    /// Whether the record must change tables. Live flows belong where nothing is evicted. Closed
+    /// ones go back among the tentative, so that they make room even while no agent sweeps.
+    pub fn is_misfiled(&self, protocol: Protocol) -> bool {
+        let live = matches!(self.phase(protocol), Phase::Open | Phase::HalfClosed);
+        live != self.mode.contains(Mode::CONFIRMED)
+    }
+
+    /// Milliseconds since the last packet, at most [`RECHECK_AFTER`] too many.
+    pub fn idle(&self, now: Instant) -> u32 {
+        let (forward, reply) = (self.forward.checked_at, self.reply.checked_at);
+        now.since(forward).min(now.since(reply))
+    }
+
+    pub fn is_expired(&self, protocol: Protocol, now: Instant, timeouts: &Timeouts) -> bool {
+        let idle = self.idle(now);
+        let is_stream = now.since(self.opened_at) > idle;
+        let timeout = match (protocol, self.phase(protocol)) {
+            (Protocol::UDP, Phase::Open) if is_stream => timeouts.udp_stream,
+            (Protocol::UDP, _) => timeouts.udp,
+            (_, Phase::Opening) => timeouts.opening,
+            (_, Phase::Open) => timeouts.established,
+            (_, Phase::HalfClosed) => timeouts.half_closed,
+            (_, Phase::Closed) => timeouts.closed,
+        };
+        idle.saturating_sub(RECHECK_AFTER) > timeout
+    }
+
+    /// The source port to try on the given attempt. It is never a privileged one.
+    pub fn candidate_port(&self, attempt: u32) -> u16 {
+        const FIRST: u16 = 1024;
+        const COUNT: u32 = (u16::MAX - FIRST) as u32 + 1;
+        const GOLDEN_RATIO: u32 = 0x9e37_79b9;
+        let spread = self.seed.wrapping_add(attempt.wrapping_mul(GOLDEN_RATIO));
+        FIRST + (spread % COUNT) as u16
+    }
+}
+
+/// Reserves one reply tuple for one flow.
+///
+/// A claim counts only while its flow exists and [answers to](Flow::answers_to) it. So removing
+/// a flow's record ends both directions in one step, and a leftover claim is harmless.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Claim {
+    pub client: Address,
+    pub frontend: Address,
+    pub client_port: u16,
+    pub frontend_port: u16,
+    pub made_at: Instant,
+}
+
+impl Claim {
+    pub fn new(key: &Tuple, now: Instant) -> Self {
+        Self {
+            client: key.source,
+            frontend: key.destination,
+            client_port: key.source_port,
+            frontend_port: key.destination_port,
+            made_at: now,
+        }
+    }
+
+    /// The key of the flow that made the claim.
+    pub fn key(&self, protocol: Protocol) -> Tuple {
+        Tuple::new(
+            Socket::new(self.client, self.client_port, protocol),
+            Socket::new(self.frontend, self.frontend_port, protocol),
+        )
+    }
+
+    /// A claim is made just before its flow's record, and must not be taken for a leftover then.
+    pub fn is_new(&self, now: Instant) -> bool {
+        now.since(self.made_at) < 100
+    }
+}
+
+assert_size!(Leg = 40, Flow = 136, Claim = 40);

@@ -1,0 +1,113 @@
+use Direction::{Forward, Reply};
+use proptest::prelude::*;
+
+use super::*;
+
+const CLIENT_ISN: u32 = u32::MAX - 1;
+const BACKEND_ISN: u32 = 5_000_000;
+
+fn send(flow: &mut Flow, direction: Direction, control: Control) -> Phase {
+    let (own, other) = match direction {
+        Forward => (CLIENT_ISN, BACKEND_ISN),
+        Reply => (BACKEND_ISN, CLIENT_ISN),
+    };
+    let segment = Segment {
+        sequence: own.wrapping_add(u32::from(!control.contains(Control::SYN))),
+        acknowledgment: other.wrapping_add(1),
+        control,
+    };
+    flow.observe(direction, &segment);
+    flow.phase(Protocol::TCP)
+}
+
+fn established() -> Flow {
+    let mut flow = Flow::default();
+    let syn_ack = Control::SYN | Control::ACK;
+    assert_eq!(send(&mut flow, Forward, Control::SYN), Phase::Opening);
+    assert_eq!(send(&mut flow, Reply, syn_ack), Phase::Opening);
+    assert_eq!(send(&mut flow, Forward, Control::ACK), Phase::Open);
+    flow
+}
+
+#[test]
+fn a_connection_closes_once_both_sides_have_finished() {
+    let mut flow = established();
+    let fin = Control::FIN | Control::ACK;
+    assert_eq!(send(&mut flow, Forward, fin), Phase::HalfClosed);
+    assert_eq!(send(&mut flow, Reply, Control::ACK), Phase::HalfClosed);
+    assert_eq!(send(&mut flow, Reply, fin), Phase::Closed);
+    assert_eq!(send(&mut flow, Forward, Control::ACK), Phase::Closed);
+}
+
+#[test]
+fn a_blind_acknowledgment_confirms_nothing() {
+    let mut flow = Flow::default();
+    send(&mut flow, Forward, Control::SYN);
+    assert_eq!(send(&mut flow, Forward, Control::ACK), Phase::Opening);
+    send(&mut flow, Reply, Control::SYN | Control::ACK);
+    let guess = Segment {
+        sequence: CLIENT_ISN,
+        acknowledgment: BACKEND_ISN - 1,
+        control: Control::ACK,
+    };
+    flow.observe(Forward, &guess);
+    assert_eq!(flow.phase(Protocol::TCP), Phase::Opening);
+}
+
+#[test]
+fn only_a_reset_in_sequence_closes_a_connection() {
+    let mut flow = established();
+    let stray = Segment {
+        sequence: BACKEND_ISN + (1 << 30),
+        acknowledgment: 0,
+        control: Control::RST,
+    };
+    flow.observe(Reply, &stray);
+    assert_eq!(flow.phase(Protocol::TCP), Phase::Open);
+    assert_eq!(send(&mut flow, Reply, Control::RST), Phase::Closed);
+    assert_eq!(send(&mut flow, Reply, Control::ACK), Phase::Open);
+}
+
+#[test]
+fn a_flow_lasts_its_whole_timeout_and_little_longer() {
+    let timeouts = Timeouts::default();
+    let lasts = |flow: &Flow, protocol, timeout: u32| {
+        let at = |millis| flow.is_expired(protocol, Instant { millis }, &timeouts);
+        let last_check = flow.forward.checked_at.millis;
+        !at(last_check + RECHECK_AFTER + timeout) && at(last_check + RECHECK_AFTER + timeout + 1)
+    };
+    assert!(lasts(&established(), Protocol::TCP, 24 * 3600 * 1000));
+
+    let mut udp = Flow::default();
+    udp.observe(Forward, &Segment::default());
+    udp.observe(Reply, &Segment::default());
+    assert!(lasts(&udp, Protocol::UDP, 30_000));
+    udp.forward.checked_at.millis += RECHECK_AFTER;
+    assert!(lasts(&udp, Protocol::UDP, 120_000));
+}
+
+proptest! {
+    #![proptest_config(crate::seeded())]
+
+    #[test]
+    fn seeing_a_packet_twice_changes_nothing(packets: Vec<(bool, u8, u32, u32)>) {
+        let mut flow = established();
+        for (forward, bits, sequence, acknowledgment) in packets {
+            let direction = if forward { Forward } else { Reply };
+            let control = Control::from_bits_truncate(bits);
+            let segment = Segment { sequence, acknowledgment, control };
+            flow.observe(direction, &segment);
+            let once = flow;
+            flow.observe(direction, &segment);
+            prop_assert_eq!(bytemuck::bytes_of(&flow), bytemuck::bytes_of(&once));
+        }
+    }
+
+    #[test]
+    fn candidate_ports_are_unprivileged_and_differ(seed: u32) {
+        let flow = Flow { seed, ..Flow::default() };
+        let ports: std::collections::BTreeSet<_> = (0..32).map(|n| flow.candidate_port(n)).collect();
+        prop_assert_eq!(ports.len(), 32);
+        prop_assert!(ports.first() >= Some(&1024));
+    }
+}

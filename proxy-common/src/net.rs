@@ -1,0 +1,215 @@
+//! Addresses, sockets and tuples, in one form for both IP families.
+
+use core::{
+    fmt,
+    hash::{Hash, Hasher},
+    net::{IpAddr, Ipv6Addr, SocketAddr},
+};
+
+use bytemuck::{Pod, Zeroable, cast};
+
+/// An IPv6 address, or an IPv4 address in its mapped form `::ffff:a.b.c.d`.
+#[derive(Clone, Copy, Default, Eq, PartialOrd, Ord, Pod, Zeroable)]
+#[repr(C, align(8))]
+pub struct Address {
+    pub octets: [u8; 16],
+}
+
+impl Address {
+    const V4_PREFIX: u32 = u32::from_ne_bytes([0, 0, 0xff, 0xff]);
+
+    /// From an IPv4 address as it lies in a packet.
+    pub fn from_v4(wire: u32) -> Self {
+        cast([0, 0, Self::V4_PREFIX, wire])
+    }
+
+    pub fn is_v4(&self) -> bool {
+        let [first, second, third, _]: [u32; 4] = cast(*self);
+        first | second | (third ^ Self::V4_PREFIX) == 0
+    }
+
+    /// `0.0.0.0` or `::`, whichever is of this address's family.
+    #[must_use]
+    pub fn unspecified(&self) -> Self {
+        if self.is_v4() {
+            Self::from_v4(0)
+        } else {
+            Self::default()
+        }
+    }
+
+    pub fn ip(&self) -> IpAddr {
+        Ipv6Addr::from(self.octets).to_canonical()
+    }
+}
+
+// Two words: the derived comparison would be a call to `memcmp`, a byte at a time on BPF.
+impl PartialEq for Address {
+    fn eq(&self, other: &Self) -> bool {
+        let ([a, b], [c, d]): ([u64; 2], [u64; 2]) = (cast(*self), cast(*other));
+        (a ^ c) | (b ^ d) == 0
+    }
+}
+
+impl Hash for Address {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write(&self.octets);
+    }
+}
+
+impl From<IpAddr> for Address {
+    fn from(ip: IpAddr) -> Self {
+        let octets = match ip {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
+            IpAddr::V6(ip) => ip.octets(),
+        };
+        Self { octets }
+    }
+}
+
+impl fmt::Debug for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.ip().fmt(f)
+    }
+}
+
+/// An IP protocol number.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Protocol {
+    pub number: u8,
+}
+
+impl Protocol {
+    pub const TCP: Self = Self { number: 6 };
+    pub const UDP: Self = Self { number: 17 };
+    pub const SCTP: Self = Self { number: 132 };
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::TCP => f.write_str("TCP"),
+            Self::UDP => f.write_str("UDP"),
+            Self::SCTP => f.write_str("SCTP"),
+            Self { number } => number.fmt(f),
+        }
+    }
+}
+
+/// One end of a flow.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub struct Socket {
+    pub address: Address,
+    pub port: u16,
+    pub protocol: Protocol,
+    padding: u8,
+    more_padding: u32,
+}
+
+impl Socket {
+    pub fn new(address: Address, port: u16, protocol: Protocol) -> Self {
+        Self {
+            address,
+            port,
+            protocol,
+            padding: 0,
+            more_padding: 0,
+        }
+    }
+
+    pub fn addr(&self) -> SocketAddr {
+        SocketAddr::new(self.address.ip(), self.port)
+    }
+}
+
+impl fmt::Display for Socket {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.addr(), self.protocol)
+    }
+}
+
+/// What tells one flow's packets, in one direction, from all others.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub struct Tuple {
+    pub source: Address,
+    pub destination: Address,
+    pub source_port: u16,
+    pub destination_port: u16,
+    pub protocol: Protocol,
+    padding: u8,
+    more_padding: u16,
+}
+
+impl Tuple {
+    pub fn new(from: Socket, to: Socket) -> Self {
+        Self {
+            source: from.address,
+            destination: to.address,
+            source_port: from.port,
+            destination_port: to.port,
+            protocol: from.protocol,
+            padding: 0,
+            more_padding: 0,
+        }
+    }
+
+    pub fn from(&self) -> Socket {
+        Socket::new(self.source, self.source_port, self.protocol)
+    }
+
+    pub fn to(&self) -> Socket {
+        Socket::new(self.destination, self.destination_port, self.protocol)
+    }
+
+    #[must_use]
+    pub fn reversed(&self) -> Self {
+        Self::new(self.to(), self.from())
+    }
+}
+
+/// A datagram whose first fragment has been seen.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct DatagramKey {
+    pub source: Address,
+    pub destination: Address,
+    pub id: u32,
+    pub protocol: Protocol,
+    pub padding: [u8; 3],
+}
+
+/// What a first fragment tells about the others.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Datagram {
+    pub source_port: u16,
+    pub destination_port: u16,
+    /// The first fragment's length. All fragments take the path that it fits.
+    pub length: u32,
+}
+
+assert_size!(Socket = 24, Tuple = 40, DatagramKey = 40, Datagram = 8);
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn an_address_keeps_its_value_and_family(ip: IpAddr) {
+            let ip = ip.to_canonical();
+            let address = Address::from(ip);
+            prop_assert_eq!(address.ip(), ip);
+            prop_assert_eq!(address.is_v4(), ip.is_ipv4());
+            prop_assert!(address.unspecified().ip().is_unspecified());
+            prop_assert_eq!(address.unspecified().is_v4(), ip.is_ipv4());
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! What the programs know of the node: its settings, devices and addresses.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{net::Address, service::Text, time::Timeouts};
+
+/// The loopback device's index, in every network namespace.
+pub const LOOPBACK: u32 = 1;
+
+/// Which flows skip netfilter.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct FastPath(u32);
+
+impl FastPath {
+    pub const OFF: Self = Self(0);
+    pub const ALL: Self = Self(1);
+}
+
+/// The one entry of the `settings` map.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Settings {
+    /// Goes up after each change of backends, routes or neighbours. A flow that was last checked
+    /// in another epoch is checked again on its next packet.
+    pub epoch: u32,
+    pub fast_path: FastPath,
+    pub timeouts: Timeouts,
+}
+
+flags! {
+    /// What an address is to this node.
+    AddressRole {
+        /// The node has it on a device.
+        const LOCAL = 1;
+        const NODE_PORTS = 1 << 1;
+        /// NodePorts for the host alone, as on 127.0.0.1.
+        const HOST_NODE_PORTS = 1 << 2;
+        const CLUSTER_IP = 1 << 3;
+        const LOAD_BALANCER = 1 << 4;
+    }
+}
+
+flags! {
+    DeviceRole {
+        const BRIDGE_PORT = 1;
+        /// Whatever comes in here counts as a pod's, whichever address it has.
+        const FACES_PODS = 1 << 1;
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Device {
+    /// The sources for masquerading out of this device. All zeros where there is none.
+    pub ipv4: Address,
+    pub ipv6: Address,
+    /// The device that routing sees in this one's place: its bridge, or itself.
+    pub routed_as: u32,
+    /// That device's link address.
+    pub mac: [u16; 3],
+    pub role: DeviceRole,
+    pub padding: [u8; 5],
+}
+
+flags! {
+    /// By which means programs are attached to a device.
+    Hooks {
+        const TCX = 1;
+        const CLSACT = 1 << 1;
+        const XDP = 1 << 2;
+    }
+}
+
+/// How attaching to a device went. Only the CLI reads it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Attachment {
+    pub device: Text<16>,
+    pub hooks: Hooks,
+    /// Empty when all is well.
+    pub problem: Text<239>,
+}
+
+assert_size!(Settings = 32, Device = 48, Attachment = 256);

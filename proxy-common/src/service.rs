@@ -1,0 +1,262 @@
+//! Where new flows go: frontends, the Service ports behind them, and their backends.
+
+use core::cmp::Ordering;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{
+    net::{Address, Protocol, Socket},
+    time::Instant,
+};
+
+/// Names one port of one Service, in one IP family, for as long as it exists.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct ServiceId {
+    pub id: u32,
+}
+
+impl ServiceId {
+    /// On a flow: no Service's. On a range: the pods'.
+    pub const NONE: Self = Self { id: 0 };
+}
+
+/// Of two Services that claim one socket, the lower kind wins.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct FrontendKind(u8);
+
+impl FrontendKind {
+    pub const CLUSTER_IP: Self = Self(0);
+    pub const LOAD_BALANCER: Self = Self(1);
+    pub const EXTERNAL_IP: Self = Self(2);
+    /// Filed under the family's unspecified address.
+    pub const NODE_PORT: Self = Self(3);
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::CLUSTER_IP => "ClusterIP",
+            Self::LOAD_BALANCER => "LoadBalancer",
+            Self::EXTERNAL_IP => "ExternalIP",
+            Self::NODE_PORT => "NodePort",
+            Self(_) => "unknown",
+        }
+    }
+}
+
+flags! {
+    /// How a frontend treats one kind of client.
+    Treatment {
+        /// Pick from the local set, not the cluster's.
+        const LOCAL_SET = 1;
+        const MASQUERADE = 1 << 1;
+        /// Serve only the sources listed in `ranges`.
+        const CHECK_SOURCE = 1 << 2;
+    }
+}
+
+/// A socket that clients dial. The agent settles all policy, and the programs only look it up.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Frontend {
+    pub service: ServiceId,
+    pub kind: FrontendKind,
+    pub pods: Treatment,
+    pub host: Treatment,
+    pub outside: Treatment,
+}
+
+/// One Service port. Replacing this value switches all its frontends to another list of backends.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Service {
+    /// Which list in `backends` is current. It holds the cluster set, then the local set.
+    pub generation: u32,
+    pub cluster_set: u32,
+    pub local_set: u32,
+    /// How long a client sticks to its backend, in milliseconds. 0 without affinity.
+    pub affinity: u32,
+}
+
+impl Service {
+    /// The place in the list that `random` picks, unless the set is empty.
+    pub fn pick(&self, treatment: Treatment, random: u32) -> Option<u32> {
+        if treatment.contains(Treatment::LOCAL_SET) {
+            Some(self.cluster_set + random.checked_rem(self.local_set)?)
+        } else {
+            random.checked_rem(self.cluster_set)
+        }
+    }
+}
+
+/// A place in one list of backends.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub struct Slot {
+    pub service: ServiceId,
+    pub generation: u32,
+    pub index: u32,
+}
+
+flags! {
+    /// What is known of one endpoint of one Service port.
+    EndpointState {
+        const READY = 1;
+        const SERVING = 1 << 1;
+        const TERMINATING = 1 << 2;
+        const ON_THIS_NODE = 1 << 3;
+        /// Pods reach it without the CNI's masquerade.
+        const ON_POD_NETWORK = 1 << 4;
+        const IN_CLUSTER_SET = 1 << 5;
+        const IN_LOCAL_SET = 1 << 6;
+    }
+}
+
+impl EndpointState {
+    /// Whether flows that could move stay with it. With `publishNotReadyAddresses`, an endpoint
+    /// is ready, and so gets new flows, without serving.
+    pub fn keeps_flows(self) -> bool {
+        self.intersects(Self::SERVING | Self::READY)
+    }
+
+    pub fn is_eligible(self, treatment: Treatment) -> bool {
+        self.contains(if treatment.contains(Treatment::LOCAL_SET) {
+            Self::IN_LOCAL_SET
+        } else {
+            Self::IN_CLUSTER_SET
+        })
+    }
+}
+
+/// A socket as an endpoint of one Service port. With port 0, a client of that Service port.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub struct Member {
+    pub service: ServiceId,
+    pub port: u16,
+    padding: u16,
+    pub address: Address,
+}
+
+impl Member {
+    pub fn new(service: ServiceId, address: Address, port: u16) -> Self {
+        Self {
+            service,
+            port,
+            padding: 0,
+            address,
+        }
+    }
+}
+
+/// The backend that a client sticks to.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Affinity {
+    pub backend: Socket,
+    pub used_at: Instant,
+    pub padding: u32,
+}
+
+/// A key of the `ranges` trie: a Service port's allowed sources, or the pods' addresses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Range {
+    pub prefix_bits: u32,
+    pub service: ServiceId,
+    pub address: Address,
+}
+
+impl Range {
+    /// `prefix` counts within the 128 bits of an [`Address`].
+    pub fn new(service: ServiceId, address: Address, prefix: u8) -> Self {
+        Self {
+            prefix_bits: u32::BITS + u32::from(prefix),
+            service,
+            address,
+        }
+    }
+}
+
+// By Service port first, as the other keys are, though the trie wants the length first in memory.
+impl Ord for Range {
+    fn cmp(&self, other: &Self) -> Ordering {
+        let fields = |range: &Self| (range.service, range.address, range.prefix_bits);
+        fields(self).cmp(&fields(other))
+    }
+}
+
+impl PartialOrd for Range {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+/// What a [`ServiceId`] stands for. Only the agent and the CLI read it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+#[repr(C)]
+pub struct ServiceName {
+    pub namespace: Text<64>,
+    pub name: Text<64>,
+    pub port_name: Text<64>,
+    pub protocol: Protocol,
+    pub ip_version: u8,
+}
+
+/// UTF-8, padded with zeros.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Text<const N: usize> {
+    pub text: [u8; N],
+}
+
+impl<const N: usize> Text<N> {
+    /// Keeps as many whole characters as fit.
+    pub fn new(whole: &str) -> Self {
+        let mut text = [0; N];
+        let fitting = whole.bytes().take(whole.floor_char_boundary(N));
+        for (slot, byte) in text.iter_mut().zip(fitting) {
+            *slot = byte;
+        }
+        Self { text }
+    }
+
+    pub fn as_str(&self) -> &str {
+        let valid = self.text.utf8_chunks().next();
+        valid.map_or("", |chunk| chunk.valid().trim_end_matches('\0'))
+    }
+}
+
+assert_size!(
+    Frontend = 8,
+    Service = 16,
+    Slot = 12,
+    Member = 24,
+    Affinity = 32,
+    Range = 24,
+    ServiceName = 194,
+);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_set_is_picked_from_its_own_part_of_the_list() {
+        let service = Service {
+            cluster_set: 3,
+            local_set: 2,
+            ..Service::default()
+        };
+        let picks = |treatment| [0, 1, 2, 3].map(|random| service.pick(treatment, random));
+        assert_eq!(picks(Treatment::empty()), [0, 1, 2, 0].map(Some));
+        assert_eq!(picks(Treatment::LOCAL_SET), [3, 4, 3, 4].map(Some));
+        assert_eq!(Service::default().pick(Treatment::LOCAL_SET, 9), None);
+    }
+
+    #[test]
+    fn text_is_cut_between_characters() {
+        assert_eq!(Text::<4>::new("ab").as_str(), "ab");
+        assert_eq!(Text::<4>::new("abcé").as_str(), "abc");
+    }
+}

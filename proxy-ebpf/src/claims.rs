@@ -1,0 +1,144 @@
+//! One tuple, one owner: which flow a reply belongs to.
+
+use proxy_common::{
+    counter::Counter,
+    flow::{Claim, Flow, Mode, Phase},
+    net::{Address, Socket, Tuple},
+};
+
+use crate::{
+    context::Context,
+    maps::{CLAIMS, DEVICES, FLOWS, Find as _},
+};
+
+const PORT_ATTEMPTS: u32 = 32;
+/// From this attempt on, a closed flow gives up its tuple. Before it, a fresh tuple is worth
+/// looking for, since the backend may hold the old one in TIME-WAIT.
+const TAKE_CLOSED_FROM: u32 = 8;
+
+/// The flow that `reply` answers. Its key goes to `key`.
+#[inline(always)]
+pub fn owner(reply: &Tuple, key: &mut Tuple) -> Option<&'static mut Flow> {
+    *key = CLAIMS.find(reply)?.key(reply.protocol);
+    FLOWS.find(key).filter(|flow| flow.answers_to(key, reply))
+}
+
+/// Claims `reply` for the flow with the context's key, unless a live flow has it.
+#[inline(never)]
+fn acquire(cx: &Context, reply: &Tuple, take_closed: bool) -> bool {
+    let gives_way = |flow: &Flow| {
+        flow.is_expired(reply.protocol, cx.now, &cx.settings.timeouts)
+            || take_closed && flow.phase(reply.protocol) == Phase::Closed
+    };
+    if let Some(claim) = CLAIMS.find(reply) {
+        let holder = claim.key(reply.protocol);
+        if holder == cx.key {
+            return true;
+        }
+        match FLOWS.find(&holder) {
+            Some(flow) if flow.answers_to(&holder, reply) => {
+                if !gives_way(flow) {
+                    return false;
+                }
+                FLOWS.remove(&holder);
+            }
+            _ if claim.is_new(cx.now) => return false,
+            _ => {}
+        }
+        CLAIMS.remove(reply);
+    }
+    // The backend may have opened a flow the other way, with this very tuple as its key.
+    if let Some(flow) = FLOWS.find(reply) {
+        if !gives_way(flow) {
+            return false;
+        }
+        FLOWS.remove(reply);
+    }
+    CLAIMS.add(reply, &Claim::new(&cx.key, cx.now))
+}
+
+/// Claims a port of `source` toward the flow's backend: `preferred` if that is free and not 0.
+/// Gives the port, or 0.
+#[inline(never)]
+pub fn free_port(cx: &Context, flow: &Flow, source: &Address, preferred: u16) -> u16 {
+    let source = Socket::new(*source, preferred, cx.key.protocol);
+    let mut reply = Tuple::new(flow.backend(&cx.key), source);
+    for attempt in 0..PORT_ATTEMPTS {
+        if attempt > 0 || preferred == 0 {
+            reply.destination_port = flow.candidate_port(attempt);
+        }
+        if acquire(cx, &reply, attempt >= TAKE_CLOSED_FROM) {
+            return reply.destination_port;
+        }
+    }
+    0
+}
+
+/// Settles the outer source of a flow that is to be masqueraded out of `device`.
+#[inline(never)]
+pub fn masquerade(cx: &Context, flow: &mut Flow, device: u32) -> Result<(), Counter> {
+    let device = DEVICES.find(&device).ok_or(Counter::NoSourceAddress)?;
+    let source = if flow.backend.is_v4() {
+        &device.ipv4
+    } else {
+        &device.ipv6
+    };
+    if *source == Address::default() {
+        return Err(Counter::NoSourceAddress);
+    }
+    if *source != cx.key.source {
+        let port = free_port(cx, flow, source, 0);
+        if port == 0 {
+            return Err(Counter::PortsExhausted);
+        }
+        flow.outer_port = port;
+        flow.outer_source = *source;
+        if flow.mode.contains(Mode::CONFIRMED) && !refile(cx, flow, true) {
+            return Err(Counter::FlowTableFull);
+        }
+    }
+    flow.mode.remove(Mode::TO_MASQUERADE);
+    Ok(())
+}
+
+/// Runs `step` on each of the flow's one or two reply tuples, until it fails.
+#[inline(always)]
+fn each(cx: &Context, flow: &Flow, step: impl Fn(&Tuple) -> bool) -> bool {
+    let mut reply = flow.inner(&cx.key).reversed();
+    if !step(&reply) {
+        return false;
+    }
+    reply.destination = flow.outer_source;
+    reply.destination_port = flow.outer_port;
+    !flow.is_masqueraded(&cx.key) || step(&reply)
+}
+
+/// Makes sure of a tentative flow's claims, which a flood may have pushed out.
+#[inline(never)]
+pub fn renew(cx: &Context, flow: &Flow) -> bool {
+    each(cx, flow, |reply| acquire(cx, reply, false))
+}
+
+/// Moves the flow's claims to the confirmed map, or out of it. Fails when that is full.
+#[inline(never)]
+pub fn refile(cx: &Context, flow: &Flow, confirmed: bool) -> bool {
+    let claim = Claim::new(&cx.key, flow.opened_at);
+    each(cx, flow, |reply| {
+        if !confirmed {
+            CLAIMS.release(reply, &claim);
+        }
+        !confirmed || CLAIMS.confirm(reply, &claim)
+    })
+}
+
+/// Frees the claims of a flow that has ended, but for any that another flow has taken since.
+#[inline(always)]
+pub fn give_up(cx: &Context, flow: &Flow) {
+    each(cx, flow, |reply| {
+        let holder = CLAIMS.find(reply).map(|claim| claim.key(reply.protocol));
+        if holder == Some(cx.key) {
+            CLAIMS.remove(reply);
+        }
+        true
+    });
+}

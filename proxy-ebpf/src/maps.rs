@@ -1,0 +1,195 @@
+//! Every map, and safe access to them. The agent pins each under its name here.
+
+use aya_ebpf::{
+    bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_NOEXIST},
+    btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, lpm_trie::Key},
+    macros::btf_map,
+};
+use bytemuck::Pod;
+use proxy_common::{
+    counter::{self, Counter},
+    flow::{Claim, Flow},
+    net::{Address, Datagram, DatagramKey, Socket, Tuple},
+    node::{AddressRole, Attachment, Device, Settings},
+    service::{Affinity, EndpointState, Frontend, Member, Service, ServiceId, ServiceName, Slot},
+};
+
+/// A hash map that takes memory for the entries it has, not for those it might have.
+type Sparse<K, V, const MAX: usize> = HashMap<K, V, MAX, { BPF_F_NO_PREALLOC as usize }>;
+
+/// Stands for a size that the agent sets when it creates the map.
+const SIZED_AT_LOAD: usize = 1;
+const MAX_SERVICE_PORTS: usize = 1 << 16;
+const MAX_FRONTENDS: usize = 1 << 17;
+const MAX_ENDPOINTS: usize = 1 << 19;
+const MAX_DEVICES: usize = 1 << 13;
+
+// Written by the agent.
+
+#[btf_map(name = "layout")]
+static LAYOUT: Array<u32, 1> = Array::new();
+#[btf_map(name = "settings")]
+pub static SETTINGS: Array<Settings, 1> = Array::new();
+#[btf_map(name = "devices")]
+pub static DEVICES: Sparse<u32, Device, MAX_DEVICES> = Sparse::new();
+#[btf_map(name = "attachments")]
+static ATTACHMENTS: Sparse<u32, Attachment, MAX_DEVICES> = Sparse::new();
+#[btf_map(name = "addresses")]
+static ADDRESSES: Sparse<Address, AddressRole, MAX_FRONTENDS> = Sparse::new();
+#[btf_map(name = "frontends")]
+pub static FRONTENDS: Sparse<Socket, Frontend, MAX_FRONTENDS> = Sparse::new();
+#[btf_map(name = "services")]
+pub static SERVICES: Sparse<ServiceId, Service, MAX_SERVICE_PORTS> = Sparse::new();
+#[btf_map(name = "service_names")]
+static SERVICE_NAMES: Sparse<ServiceId, ServiceName, MAX_SERVICE_PORTS> = Sparse::new();
+#[btf_map(name = "backends")]
+pub static BACKENDS: Sparse<Slot, Socket, MAX_ENDPOINTS> = Sparse::new();
+#[btf_map(name = "endpoints")]
+pub static ENDPOINTS: Sparse<Member, EndpointState, MAX_ENDPOINTS> = Sparse::new();
+/// The sockets of all Services' endpoints, as a set.
+#[btf_map(name = "targets")]
+pub static TARGETS: Sparse<Socket, u8, MAX_ENDPOINTS> = Sparse::new();
+#[btf_map(name = "ranges")]
+static RANGES: LpmTrie<InRange, u8, MAX_FRONTENDS> = LpmTrie::new();
+
+// Written by the programs.
+
+#[btf_map(name = "flows")]
+static CONFIRMED_FLOWS: Sparse<Tuple, Flow, SIZED_AT_LOAD> = Sparse::new();
+#[btf_map(name = "flows_lru")]
+static TENTATIVE_FLOWS: LruHashMap<Tuple, Flow, SIZED_AT_LOAD> = LruHashMap::new();
+#[btf_map(name = "claims")]
+static CONFIRMED_CLAIMS: Sparse<Tuple, Claim, SIZED_AT_LOAD> = Sparse::new();
+#[btf_map(name = "claims_lru")]
+static TENTATIVE_CLAIMS: LruHashMap<Tuple, Claim, SIZED_AT_LOAD> = LruHashMap::new();
+#[btf_map(name = "affinity")]
+pub static AFFINITY: LruHashMap<Member, Affinity, SIZED_AT_LOAD> = LruHashMap::new();
+#[btf_map(name = "fragments")]
+pub static FRAGMENTS: LruHashMap<DatagramKey, Datagram, 4096> = LruHashMap::new();
+#[btf_map(name = "counters")]
+static COUNTERS: PerCpuArray<u64, { counter::SLOTS }> = PerCpuArray::new();
+
+pub static FLOWS: Tiers<Flow> = Tiers {
+    confirmed: &CONFIRMED_FLOWS,
+    tentative: &TENTATIVE_FLOWS,
+};
+pub static CLAIMS: Tiers<Claim> = Tiers {
+    confirmed: &CONFIRMED_CLAIMS,
+    tentative: &TENTATIVE_CLAIMS,
+};
+
+/// A [`proxy_common::service::Range`] after its prefix length.
+#[repr(C)]
+struct InRange {
+    service: ServiceId,
+    address: [u32; 4],
+}
+
+#[inline(always)]
+pub fn is_in_range(service: ServiceId, address: &Address) -> bool {
+    const WHOLE_KEY: u32 = u32::BITS + u128::BITS;
+    let address = bytemuck::cast(*address);
+    let key = Key::new(WHOLE_KEY, InRange { service, address });
+    RANGES.get(&key).is_some()
+}
+
+#[inline(always)]
+pub fn role_of(address: &Address) -> AddressRole {
+    ADDRESSES.find(address).copied().unwrap_or_default()
+}
+
+#[inline(always)]
+pub fn count(counter: Counter) {
+    if let Some(count) = value(COUNTERS.get_ptr_mut(counter as u32)) {
+        *count += 1;
+    }
+}
+
+/// What a lookup found, as a reference that is good until the program returns.
+#[inline(always)]
+fn value<V: Pod>(found: Option<*mut V>) -> Option<&'static mut V> {
+    // SAFETY: The kernel keeps a value's memory, aligned and of its type, for the rest of this
+    // run, and no reference outlives a run. Another CPU may write it meanwhile, but `V` is valid
+    // with any bits, and the verifier checks each access whatever is read.
+    found.map(|pointer| unsafe { &mut *pointer })
+}
+
+pub trait Find<K, V> {
+    fn find(&self, key: &K) -> Option<&'static V>;
+}
+
+impl<K, V: Pod, const MAX: usize> Find<K, V> for Sparse<K, V, MAX> {
+    #[inline(always)]
+    fn find(&self, key: &K) -> Option<&'static V> {
+        value(self.get_ptr_mut(key)).map(|found| &*found)
+    }
+}
+
+impl<K, V: Pod, const MAX: usize> Find<K, V> for LruHashMap<K, V, MAX> {
+    #[inline(always)]
+    fn find(&self, key: &K) -> Option<&'static V> {
+        value(self.get_ptr_mut(key)).map(|found| &*found)
+    }
+}
+
+/// One table in two maps. The tentative one recycles its least recently used entry, so a flood
+/// churns there. The confirmed one never evicts.
+///
+/// An entry on the move is added before it is removed, so it is always in at least one of them.
+pub struct Tiers<V: 'static> {
+    confirmed: &'static Sparse<Tuple, V, SIZED_AT_LOAD>,
+    tentative: &'static LruHashMap<Tuple, V, SIZED_AT_LOAD>,
+}
+
+impl<V: Pod> Tiers<V> {
+    #[inline(always)]
+    pub fn find(&self, key: &Tuple) -> Option<&'static mut V> {
+        let confirmed = self.confirmed.get_ptr_mut(key);
+        value(confirmed.or_else(|| self.tentative.get_ptr_mut(key)))
+    }
+
+    /// Adds a tentative entry. Of all CPUs that try for one key, at most one succeeds.
+    #[inline(always)]
+    pub fn add(&self, key: &Tuple, value: &V) -> bool {
+        if self
+            .tentative
+            .insert(key, value, BPF_NOEXIST.into())
+            .is_err()
+        {
+            return false;
+        }
+        // The key was free there. That may be because its entry has just been confirmed.
+        let taken = self.confirmed.get_ptr(key).is_some();
+        if taken {
+            let _ = self.tentative.remove(key);
+        }
+        !taken
+    }
+
+    /// Fails when the confirmed map is full.
+    #[inline(always)]
+    pub fn confirm(&self, key: &Tuple, value: &V) -> bool {
+        let room = self
+            .confirmed
+            .insert(key, value, BPF_NOEXIST.into())
+            .is_ok()
+            || self.confirmed.get_ptr(key).is_some();
+        if room {
+            let _ = self.tentative.remove(key);
+        }
+        room
+    }
+
+    #[inline(always)]
+    pub fn release(&self, key: &Tuple, value: &V) {
+        if self.tentative.insert(key, value, BPF_ANY.into()).is_ok() {
+            let _ = self.confirmed.remove(key);
+        }
+    }
+
+    #[inline(always)]
+    pub fn remove(&self, key: &Tuple) {
+        let _ = self.confirmed.remove(key);
+        let _ = self.tentative.remove(key);
+    }
+}

@@ -1,0 +1,337 @@
+//! Reads a frame's headers into a [`Packet`]. What cannot be read is no Service's, and is let be.
+
+use proxy_common::{
+    flow::{Control, Hop, Segment},
+    net::{Address, Protocol, Socket, Tuple},
+};
+
+use crate::{
+    fragments,
+    frame::{Frame, LAST_OFFSET},
+    headers::{
+        Be16, Ethernet, Extension, Header as _, ICMP, ICMPV6, Icmp, Ipv4, Ipv6, Ports, Sctp, Tcp,
+        Udp, join, v6_address,
+    },
+    skb::Skb,
+};
+
+const MOST_EXTENSION_HEADERS: usize = 4;
+/// Leaves room for one more header within reach.
+const LAST_TRANSPORT_OFFSET: u16 = LAST_OFFSET - 128;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Kind {
+    /// Has addresses but no ports, as a ping or a fragment that came before its first.
+    Portless,
+    /// TCP, UDP or SCTP, whole or a fragment of it.
+    Transport,
+    /// An ICMP error. Its tuple is the quoted packet's, reversed: that of the way it travels.
+    Error,
+    /// An ICMP redirect, read as an error is.
+    Redirect,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Part {
+    Whole,
+    FirstFragment,
+    LaterFragment,
+}
+
+/// An IP header, with its options or extension headers.
+#[repr(C)]
+pub struct Ip {
+    pub source: Address,
+    pub destination: Address,
+    pub datagram_id: u32,
+    pub length: u16,
+    pub offset: u16,
+    pub payload_offset: u16,
+    pub protocol: Protocol,
+    pub hop_limit: u8,
+    pub part: Part,
+    pub is_v4: bool,
+}
+
+impl Ip {
+    pub fn header_length(&self) -> u16 {
+        self.payload_offset - self.offset
+    }
+
+    pub fn payload_length(&self) -> u16 {
+        self.length - self.header_length()
+    }
+
+    pub fn basic_header_length(&self) -> u16 {
+        if self.is_v4 {
+            Ipv4::LENGTH
+        } else {
+            Ipv6::LENGTH
+        }
+    }
+}
+
+#[repr(C)]
+pub struct Packet {
+    pub tuple: Tuple,
+    pub ip: Ip,
+    /// Of an error or a redirect.
+    pub quoted: Ip,
+    pub segment: Segment,
+    /// What must fit an MTU: one segment's length, if the packet is yet to be cut up.
+    pub wire_length: u32,
+    pub transport_header_length: u16,
+    pub kind: Kind,
+}
+
+impl Packet {
+    /// Whether a flow may start with this packet.
+    pub fn can_open(&self) -> bool {
+        self.kind == Kind::Transport
+            && self.ip.part != Part::LaterFragment
+            && (self.tuple.protocol == Protocol::UDP || self.segment.opens())
+    }
+
+    /// Whether a router would forward it by `hop` as it is.
+    pub fn fits(&self, hop: &Hop) -> bool {
+        self.ip.hop_limit > 1 && self.wire_length <= hop.mtu
+    }
+
+    /// Whether it has nothing that a router would have to look into.
+    pub fn is_plain(&self) -> bool {
+        self.ip.part == Part::Whole && self.ip.header_length() == self.ip.basic_header_length()
+    }
+}
+
+#[inline(never)]
+pub fn skb(skb: Skb, link_header: u16, packet: &mut Packet) -> bool {
+    if skb.is_for_a_vlan() || !Ethernet::carries_ip(skb.ethertype()) {
+        return false;
+    }
+    // Headers are nearly always within reach, and pulling for nothing would copy payload.
+    let mut parsed = headers(skb, skb.ethertype(), link_header, packet);
+    if !parsed || packet.kind == Kind::Error {
+        let _ = skb.pull(skb.length().min(LAST_OFFSET.into()));
+        parsed = headers(skb, skb.ethertype(), link_header, packet);
+    }
+    if !parsed {
+        return false;
+    }
+    if skb.segment_size() != 0 {
+        let headers = packet.ip.header_length() + packet.transport_header_length;
+        packet.wire_length = u32::from(headers) + skb.segment_size();
+    }
+    if packet.ip.part != Part::Whole {
+        fragments::follow(packet);
+    }
+    true
+}
+
+#[inline(never)]
+pub fn headers<F: Frame>(frame: F, ethertype: Be16, offset: u16, packet: &mut Packet) -> bool {
+    read_headers(frame, ethertype == Ethernet::IPV4, offset, packet).is_some()
+}
+
+#[inline(always)]
+fn read_headers<F: Frame>(frame: F, is_v4: bool, offset: u16, packet: &mut Packet) -> Option<()> {
+    let ip = &mut packet.ip;
+    read_ip(frame, is_v4, offset, ip)?;
+    let available = frame.length().checked_sub(offset.into())?;
+    // BIG TCP leaves the length field empty.
+    if available > u16::MAX.into() {
+        ip.length = u16::MAX;
+    }
+    if ip.length < ip.header_length() || u32::from(ip.length) > available {
+        return None;
+    }
+    packet.wire_length = ip.length.into();
+    packet.segment = Segment::default();
+    packet.kind = Kind::Portless;
+    packet.tuple = tuple(ip, Ports::default());
+    if ip.part == Part::LaterFragment {
+        return Some(());
+    }
+    match ip.protocol {
+        Protocol::TCP | Protocol::UDP | Protocol::SCTP => read_transport(frame, packet),
+        ICMP | ICMPV6 if (ip.protocol == ICMP) == is_v4 && ip.part == Part::Whole => {
+            read_icmp(frame, packet)
+        }
+        _ => Some(()),
+    }
+}
+
+#[inline(always)]
+fn tuple(ip: &Ip, ports: Ports) -> Tuple {
+    Tuple::new(
+        Socket::new(ip.source, ports.source.get(), ip.protocol),
+        Socket::new(ip.destination, ports.destination.get(), ip.protocol),
+    )
+}
+
+#[inline(always)]
+fn read_ip<F: Frame>(frame: F, is_v4: bool, offset: u16, ip: &mut Ip) -> Option<()> {
+    ip.is_v4 = is_v4;
+    ip.offset = offset;
+    if is_v4 {
+        frame.with(offset, |header| read_ipv4(header, ip))?
+    } else {
+        frame.with(offset, |header| read_ipv6(header, ip))??;
+        skip_extensions(frame, ip)
+    }
+}
+
+#[inline(always)]
+fn part(offset: u16, more_follow: bool) -> Part {
+    match (offset, more_follow) {
+        (0, false) => Part::Whole,
+        (0, true) => Part::FirstFragment,
+        _ => Part::LaterFragment,
+    }
+}
+
+#[inline(always)]
+fn read_ipv4(header: &mut Ipv4, ip: &mut Ip) -> Option<()> {
+    if !(0x45..=0x4f).contains(&header.version_and_words) {
+        return None;
+    }
+    ip.source = Address::from_v4(join(header.source));
+    ip.destination = Address::from_v4(join(header.destination));
+    ip.length = header.length.get();
+    ip.payload_offset = ip.offset + u16::from(header.version_and_words & 0xf) * 4;
+    ip.protocol = header.protocol;
+    ip.hop_limit = header.ttl;
+    ip.datagram_id = header.id.get().into();
+    let fragment = header.fragment.get();
+    ip.part = part(fragment & 0x1fff, fragment & 0x2000 != 0);
+    Some(())
+}
+
+#[inline(always)]
+fn read_ipv6(header: &mut Ipv6, ip: &mut Ip) -> Option<()> {
+    ip.source = v6_address(header.source);
+    ip.destination = v6_address(header.destination);
+    ip.length = header.payload_length.get().saturating_add(Ipv6::LENGTH);
+    ip.payload_offset = ip.offset + Ipv6::LENGTH;
+    ip.protocol = header.next_header;
+    ip.hop_limit = header.hop_limit;
+    ip.part = Part::Whole;
+    // Mapped addresses have no place on the wire, and would pass for IPv4's in every map.
+    let is_mapped = ip.source.is_v4() || ip.destination.is_v4();
+    (header.version_and_class >> 4 == 6 && !is_mapped).then_some(())
+}
+
+/// Stops at any other header. A routing header, for one, means that the destination is not final.
+#[inline(always)]
+fn skip_extensions<F: Frame>(frame: F, ip: &mut Ip) -> Option<()> {
+    const HOP_BY_HOP: u8 = 0;
+    const FRAGMENT: u8 = 44;
+    const DESTINATION_OPTIONS: u8 = 60;
+
+    for _ in 0..MOST_EXTENSION_HEADERS {
+        let kind = ip.protocol.number;
+        if !matches!(kind, HOP_BY_HOP | FRAGMENT | DESTINATION_OPTIONS)
+            || ip.part == Part::LaterFragment
+        {
+            break;
+        }
+        frame.with(ip.payload_offset, |header: &mut Extension| {
+            ip.protocol = header.next_header;
+            ip.payload_offset += Extension::LENGTH;
+            if kind == FRAGMENT {
+                let fragment = header.fragment.get();
+                ip.part = part(fragment >> 3, fragment & 1 != 0);
+                ip.datagram_id = header.id.get();
+            } else {
+                ip.payload_offset += u16::from(header.extra_octets) * 8;
+            }
+        })?;
+        if ip.payload_offset > LAST_TRANSPORT_OFFSET {
+            return None;
+        }
+    }
+    Some(())
+}
+
+#[inline(always)]
+fn read_transport<F: Frame>(frame: F, packet: &mut Packet) -> Option<()> {
+    let (offset, segment) = (packet.ip.payload_offset, &mut packet.segment);
+    let header_length = match packet.ip.protocol {
+        Protocol::TCP => frame.with(offset, |tcp: &mut Tcp| {
+            segment.sequence = tcp.sequence.get();
+            segment.acknowledgment = tcp.acknowledgment.get();
+            segment.control = Control::from_bits_truncate(tcp.control);
+            Some(u16::from(tcp.data_offset >> 4) * 4).filter(|&length| length >= Tcp::LENGTH)
+        })??,
+        Protocol::UDP => frame.with(offset, |_: &mut Udp| Udp::LENGTH)?,
+        _ => frame.with(offset, |sctp: &mut Sctp| {
+            segment.control = chunk_as_control(sctp.chunk_type);
+            Sctp::LENGTH
+        })?,
+    };
+    if header_length > packet.ip.payload_length() {
+        return None;
+    }
+    let ports = frame.with(offset, |ports: &mut Ports| *ports)?;
+    packet.tuple.source_port = ports.source.get();
+    packet.tuple.destination_port = ports.destination.get();
+    packet.transport_header_length = header_length;
+    packet.kind = Kind::Transport;
+    Some(())
+}
+
+/// An SCTP association opens and closes as a TCP connection does, closely enough to track it.
+#[inline(always)]
+fn chunk_as_control(chunk_type: u8) -> Control {
+    const INIT: u8 = 1;
+    const ABORT: u8 = 6;
+    const SHUTDOWN_COMPLETE: u8 = 14;
+    match chunk_type {
+        INIT => Control::SYN,
+        ABORT | SHUTDOWN_COMPLETE => Control::RST,
+        _ => Control::ACK,
+    }
+}
+
+#[inline(always)]
+fn read_icmp<F: Frame>(frame: F, packet: &mut Packet) -> Option<()> {
+    let Packet { ip, quoted, .. } = packet;
+    let body = ip.payload_offset + Icmp::LENGTH;
+    let icmp_kind = frame.with(ip.payload_offset, |icmp: &mut Icmp| icmp.kind)?;
+    let (kind, quote) = match (ip.is_v4, icmp_kind) {
+        (true, 3 | 11 | 12) | (false, 1..=4) => (Kind::Error, body),
+        (true, 5) => (Kind::Redirect, body),
+        (false, 137) => (Kind::Redirect, quote_in_v6_redirect(frame, body)?),
+        _ => return Some(()),
+    };
+    read_ip(frame, ip.is_v4, quote, quoted)?;
+    // Every error quotes at least eight bytes past the IP header, and goes to that packet's source.
+    if quoted.payload_offset + Udp::LENGTH - ip.offset > ip.length
+        || quoted.payload_offset > LAST_TRANSPORT_OFFSET
+        || quoted.source != ip.destination
+        || quoted.part == Part::LaterFragment
+    {
+        return None;
+    }
+    let ports = frame.with(quoted.payload_offset, |start: &mut Udp| start.ports)?;
+    packet.tuple = tuple(quoted, ports).reversed();
+    packet.kind = kind;
+    Some(())
+}
+
+/// Past two addresses, an optional link address, and the head of the option that holds the quote.
+#[inline(always)]
+fn quote_in_v6_redirect<F: Frame>(frame: F, body: u16) -> Option<u16> {
+    const TARGET_LINK_ADDRESS: u8 = 2;
+    let options = body + 32;
+    let [first_option, _] = frame.with(options, |option: &mut [u8; 2]| *option)?;
+    Some(
+        options
+            + if first_option == TARGET_LINK_ADDRESS {
+                16
+            } else {
+                8
+            },
+    )
+}

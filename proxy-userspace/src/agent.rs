@@ -1,0 +1,142 @@
+//! `sluice run`: starts the agent's parts, and ends when one of them does.
+//!
+//! Ending changes nothing on the node. The programs go on serving what the maps hold.
+
+mod sync;
+
+use std::{io, sync::Arc, thread};
+
+use anyhow::{Context as _, Result, anyhow};
+use tokio::{
+    runtime,
+    signal::unix::{SignalKind, signal},
+    sync::{mpsc, oneshot, watch},
+    task::JoinSet,
+};
+use tracing::{Level, info};
+use tracing_subscriber::{
+    filter::Targets, layer::SubscriberExt as _, util::SubscriberInitExt as _,
+};
+
+use crate::{
+    config::{Config, Flags, Source},
+    devices::Devices,
+    health::{self, Health},
+    kernel::{
+        pins::Lock,
+        programs::{self, Programs},
+    },
+    source::{api, manifests},
+    sweeper,
+};
+
+/// A source that is this far ahead of the reconciler waits for it.
+const CHANGES_IN_FLIGHT: usize = 1024;
+
+pub fn run(flags: &Flags) -> Result<()> {
+    let config = Config::load(flags)?;
+    start_logging(config.verbosity);
+    let runtime = runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let outcome = runtime.block_on(serve(config));
+    runtime.shutdown_background();
+    outcome
+}
+
+fn start_logging(verbosity: u32) {
+    let ours = if verbosity >= 4 {
+        Level::DEBUG
+    } else {
+        Level::INFO
+    };
+    let targets = Targets::new()
+        .with_default(Level::ERROR)
+        .with_targets([("sluice", ours), ("datapath", ours)]);
+    let format = tracing_subscriber::fmt::layer()
+        .with_writer(io::stderr)
+        .with_target(false);
+    tracing_subscriber::registry()
+        .with(format)
+        .with(targets)
+        .init();
+}
+
+async fn serve(mut config: Config) -> Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut parts = JoinSet::new();
+
+    // The lists arrive while the programs load.
+    let (changes, changes_in) = mpsc::channel(CHANGES_IN_FLIGHT);
+    let node = config.rules.node_name.clone();
+    match config.source {
+        Source::Manifests(folder) => parts.spawn(manifests::watch(folder, node, changes)),
+        Source::Api { kubeconfig } => {
+            let server = api::configure(kubeconfig.as_deref()).await?;
+            config.rules.api_servers = api::server_addresses(&server).await;
+            parts.spawn(api::watch(server.try_into()?, node, changes))
+        }
+    };
+
+    programs::check_capabilities()?;
+    // Never given back, since the other threads write until the process ends.
+    let lock = &*Box::leak(Box::new(Lock::acquire()?));
+    let (health, health_out) = watch::channel(Health::default());
+    parts.spawn(health::serve(config.health_address, health_out));
+
+    let (mut programs, maps) =
+        tokio::task::spawn_blocking(move || Programs::load(lock, config.max_flows)).await??;
+    let maps = Arc::new(maps);
+    maps.change_settings(|settings| {
+        settings.fast_path = config.fast_path;
+        settings.timeouts = config.timeouts;
+    })?;
+    parts.spawn(programs.debug_events()?);
+
+    let (addresses_in, addresses) = watch::channel(Default::default());
+    let (covered, is_covered) = oneshot::channel();
+    let devices = Devices::adopt(config.devices, programs, maps.clone())?;
+    parts.spawn(on_thread("devices", || {
+        devices.follow(addresses_in, covered)
+    })?);
+
+    // Services wait for every device, or a flow could be translated one way only.
+    if is_covered.await.is_ok() {
+        let (sweeper_maps, sweeper_addresses) = (maps.clone(), addresses.clone());
+        parts.spawn(on_thread("sweeper", || {
+            sweeper::run(sweeper_maps, sweeper_addresses)
+        })?);
+        parts.spawn(on_thread("sync", || {
+            sync::run(config.rules, changes_in, addresses, maps, health)
+        })?);
+    }
+
+    tokio::select! {
+        Some(ended) = parts.join_next() => return ended?,
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    info!("stopping; the programs go on serving");
+    Ok(())
+}
+
+/// Runs a part that blocks in the kernel on a thread of its own. The future gives its outcome.
+fn on_thread<F: Future<Output = Result<()>>>(
+    name: &'static str,
+    part: impl FnOnce() -> F + Send + 'static,
+) -> Result<impl Future<Output = Result<()>>> {
+    let runtime = runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let (outcome, ended) = oneshot::channel();
+    thread::Builder::new()
+        .name(name.to_owned())
+        .spawn(move || outcome.send(runtime.block_on(part())))?;
+    Ok(async move {
+        ended
+            .await
+            .unwrap_or_else(|_| Err(anyhow!("it panicked")))
+            .context(name)
+    })
+}

@@ -1,0 +1,74 @@
+//! Tables for people, JSON for programs.
+
+use std::io::Write;
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use comfy_table::{Table, presets};
+use serde::Serialize;
+
+#[derive(Args, Clone, Copy)]
+pub struct Output {
+    /// How to print
+    #[arg(long = "output", short = 'o', value_enum, default_value_t)]
+    pub format: Format,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    #[default]
+    Table,
+    Json,
+}
+
+pub trait Row: Serialize {
+    const HEADINGS: &[&str];
+
+    fn cells(&self) -> Vec<String>;
+}
+
+impl Output {
+    pub fn list<R: Row>(self, rows: &[R], out: &mut dyn Write) -> Result<()> {
+        match self.format {
+            Format::Table => table(rows, out),
+            Format::Json => json(&rows, out),
+        }
+    }
+}
+
+pub fn json(value: &impl Serialize, out: &mut dyn Write) -> Result<()> {
+    Ok(writeln!(out, "{}", serde_json::to_string_pretty(value)?)?)
+}
+
+pub fn table<R: Row>(rows: &[R], out: &mut dyn Write) -> Result<()> {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(R::HEADINGS);
+    table.add_rows(rows.iter().map(|row| {
+        row.cells()
+            .iter()
+            .map(|cell| printable(cell))
+            .collect::<Vec<_>>()
+    }));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
+    Ok(writeln!(out, "{}", table.trim_fmt())?)
+}
+
+/// A name from a file may hold a line break, or a terminal's escape sequence.
+fn printable(cell: &str) -> String {
+    match cell {
+        "" => "-".to_owned(),
+        _ if cell.contains(char::is_control) => cell.escape_debug().to_string(),
+        _ => cell.to_owned(),
+    }
+}
+
+/// `default/web:http`, or `default/web` for a port that has no name.
+pub fn with_port(service: &str, port_name: &str) -> String {
+    if port_name.is_empty() {
+        service.to_owned()
+    } else {
+        format!("{service}:{port_name}")
+    }
+}

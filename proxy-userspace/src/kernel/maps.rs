@@ -1,0 +1,146 @@
+//! The pinned maps, by name and type.
+
+use std::{
+    io,
+    sync::{Mutex, PoisonError},
+};
+
+use anyhow::{Context as _, Result, bail, ensure};
+use aya::maps::{Map, MapData, PerCpuArray};
+use bytemuck::Pod;
+use proxy_common::{
+    LAYOUT_VERSION,
+    counter::Counter,
+    flow::{Claim, Flow},
+    net::{Address, Datagram, DatagramKey, Socket, Tuple},
+    node::{AddressRole, Attachment, Device, Settings},
+    service::{
+        Affinity, EndpointState, Frontend, Member, Range, Service, ServiceId, ServiceName, Slot,
+    },
+};
+
+use super::{
+    pins,
+    table::{Table, Usage},
+};
+
+macro_rules! maps {
+    ($($name:ident: $key:ty => $value:ty,)+) => {
+        pub struct Maps {
+            $(pub $name: Table<$key, $value>,)+
+            /// Two threads change the settings, each by reading and writing them whole.
+            settings: Mutex<Table<u32, Settings>>,
+            counters: PerCpuArray<MapData, u64>,
+        }
+
+        impl Maps {
+            pub const NAMES: &[&str] = &[$(stringify!($name),)+ "layout", "settings", "counters"];
+
+            /// Opens the maps that an agent has pinned.
+            pub fn open() -> Result<Self> {
+                ensure!(pinned_layout()?.is_some(), "Sluice is not installed on this node");
+                let counters = MapData::from_pin(pins::maps().join("counters"))?;
+                Ok(Self {
+                    $($name: Table::open(stringify!($name))?,)+
+                    settings: Mutex::new(Table::open("settings")?),
+                    counters: Map::PerCpuArray(counters).try_into()?,
+                })
+            }
+
+            pub fn usage(&self) -> Result<Vec<Usage>> {
+                Ok(vec![$(self.$name.usage()?),+])
+            }
+        }
+    };
+}
+
+maps! {
+    frontends: Socket => Frontend,
+    services: ServiceId => Service,
+    service_names: ServiceId => ServiceName,
+    backends: Slot => Socket,
+    endpoints: Member => EndpointState,
+    targets: Socket => u8,
+    ranges: Range => u8,
+    addresses: Address => AddressRole,
+    devices: u32 => Device,
+    attachments: u32 => Attachment,
+    flows: Tuple => Flow,
+    flows_lru: Tuple => Flow,
+    claims: Tuple => Claim,
+    claims_lru: Tuple => Claim,
+    affinity: Member => Affinity,
+    fragments: DatagramKey => Datagram,
+}
+
+impl Maps {
+    pub fn settings(&self) -> Result<Settings> {
+        let table = self.settings.lock().unwrap_or_else(PoisonError::into_inner);
+        Ok(table.get(&0)?.unwrap_or_default())
+    }
+
+    /// Changes the settings and starts a new epoch.
+    pub fn change_settings(&self, change: impl FnOnce(&mut Settings)) -> Result<()> {
+        let table = self.settings.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut settings = table.get(&0)?.unwrap_or_default();
+        change(&mut settings);
+        settings.epoch = settings.epoch.wrapping_add(1);
+        table.put(&0, settings)
+    }
+
+    /// Has every flow look at its backend and its route again, on its next packet.
+    pub fn new_epoch(&self) -> Result<()> {
+        self.change_settings(|_| {})
+    }
+
+    pub fn count(&self, counter: Counter) -> Result<u64> {
+        Ok(self.counters.get(&(counter as u32), 0)?.iter().sum())
+    }
+
+    /// The confirmed flows' map, then the tentative ones'.
+    pub fn all_flows(&self) -> [&Table<Tuple, Flow>; 2] {
+        [&self.flows, &self.flows_lru]
+    }
+
+    pub fn all_claims(&self) -> [&Table<Tuple, Claim>; 2] {
+        [&self.claims, &self.claims_lru]
+    }
+}
+
+/// Looks `key` up as the programs do: among the confirmed, then among the tentative.
+pub fn find<V: Pod>(
+    [confirmed, tentative]: [&Table<Tuple, V>; 2],
+    key: &Tuple,
+) -> Result<Option<V>> {
+    confirmed
+        .get(key)?
+        .map_or_else(|| tentative.get(key), |found| Ok(Some(found)))
+}
+
+/// The layout version, if a complete set of maps is pinned. Fails for a version that is not ours.
+pub fn pinned_layout() -> Result<Option<u32>> {
+    match pins::maps().join("layout").try_exists() {
+        Ok(false) => return Ok(None),
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            bail!("{} may only be read as root", pins::ROOT);
+        }
+        _ => {}
+    }
+    match Table::<u32, u32>::open("layout")?.get(&0)? {
+        None | Some(0) => Ok(None),
+        Some(LAYOUT_VERSION) => Ok(Some(LAYOUT_VERSION)),
+        Some(other) => bail!(
+            "the pins under {} have layout {other}, and this version of Sluice knows only layout \
+             {LAYOUT_VERSION}: they are left as they are",
+            pins::ROOT,
+        ),
+    }
+}
+
+/// Marks the pinned maps as complete.
+pub fn seal() -> Result<()> {
+    let layout = Table::<u32, u32>::open("layout")?;
+    layout
+        .put(&0, LAYOUT_VERSION)
+        .context("recording the layout version")
+}

@@ -1,0 +1,166 @@
+//! Every object that matters, and which Services a change of them touches.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use ipnet::IpNet;
+
+use super::{Name, node::Node, service::Service, slice::Slice};
+
+#[derive(Clone, Debug)]
+pub enum Update<T> {
+    /// All there is of this kind. It takes the place of what was known.
+    Listed(BTreeMap<Name, T>),
+    /// With `None`, the object is gone, or now to be ignored.
+    Changed(Name, Option<T>),
+}
+
+#[derive(Clone, Debug)]
+pub enum Change {
+    Services(Update<Service>),
+    Slices(Update<Slice>),
+    Node(Update<Node>),
+    ServiceCidrs(Update<Vec<IpNet>>),
+}
+
+/// A cluster of which some list is still to come. It cannot be planned from, since a Service whose
+/// slices have not arrived would look like one that has no endpoints.
+pub struct Listing {
+    cluster: Cluster,
+    listed: [bool; 4],
+}
+
+pub enum Progress {
+    Listing(Listing),
+    Complete(Cluster),
+}
+
+impl Listing {
+    pub fn apply(mut self, change: Change) -> Progress {
+        match change {
+            Change::Services(Update::Listed(_)) => self.listed[0] = true,
+            Change::Slices(Update::Listed(_)) => self.listed[1] = true,
+            Change::Node(Update::Listed(_)) => self.listed[2] = true,
+            Change::ServiceCidrs(Update::Listed(_)) => self.listed[3] = true,
+            _ => {}
+        }
+        self.cluster.apply(change, &mut BTreeSet::new());
+        if self.listed.contains(&false) {
+            Progress::Listing(self)
+        } else {
+            Progress::Complete(self.cluster)
+        }
+    }
+}
+
+/// Comes only from a complete [`Listing`].
+pub struct Cluster {
+    services: BTreeMap<Name, Service>,
+    slices: BTreeMap<Name, Slice>,
+    slices_by_service: HashMap<Name, BTreeSet<Name>>,
+    /// This node's, or none.
+    nodes: BTreeMap<Name, Node>,
+    service_cidrs: BTreeMap<Name, Vec<IpNet>>,
+}
+
+impl Default for Listing {
+    fn default() -> Self {
+        Self {
+            cluster: Cluster {
+                services: BTreeMap::new(),
+                slices: BTreeMap::new(),
+                slices_by_service: HashMap::new(),
+                nodes: BTreeMap::new(),
+                service_cidrs: BTreeMap::new(),
+            },
+            listed: [false; 4],
+        }
+    }
+}
+
+impl Cluster {
+    /// Adds to `touched` the Services whose own objects really changed.
+    pub fn apply(&mut self, change: Change, touched: &mut BTreeSet<Name>) {
+        match change {
+            Change::Services(update) => update.apply(&mut self.services, |name, _, _| {
+                touched.insert(name.clone());
+            }),
+            Change::Slices(update) => update.apply(&mut self.slices, |name, old, new| {
+                let index = &mut self.slices_by_service;
+                if let Some(old) = old
+                    && let Some(names) = index.get_mut(&old.service)
+                    && names.remove(name)
+                    && names.is_empty()
+                {
+                    index.remove(&old.service);
+                }
+                if let Some(new) = new {
+                    index
+                        .entry(new.service.clone())
+                        .or_default()
+                        .insert(name.clone());
+                }
+                touched.extend(
+                    old.into_iter()
+                        .chain(new)
+                        .map(|slice| slice.service.clone()),
+                );
+            }),
+            Change::Node(update) => update.apply(&mut self.nodes, |_, _, _| {}),
+            Change::ServiceCidrs(update) => update.apply(&mut self.service_cidrs, |_, _, _| {}),
+        }
+    }
+
+    pub fn service(&self, name: &Name) -> Option<&Service> {
+        self.services.get(name)
+    }
+
+    pub fn service_names(&self) -> impl Iterator<Item = &Name> {
+        self.services.keys()
+    }
+
+    pub fn slices_of(&self, service: &Name) -> Vec<&Slice> {
+        let names = self.slices_by_service.get(service).into_iter().flatten();
+        names.filter_map(|name| self.slices.get(name)).collect()
+    }
+
+    pub fn node(&self) -> Option<&Node> {
+        self.nodes.values().next()
+    }
+
+    pub fn service_cidrs(&self) -> Vec<IpNet> {
+        self.service_cidrs.values().flatten().copied().collect()
+    }
+}
+
+impl<T: PartialEq> Update<T> {
+    /// Tells `on_change` the old and the new form of each object that differs.
+    fn apply(
+        self,
+        known: &mut BTreeMap<Name, T>,
+        mut on_change: impl FnMut(&Name, Option<&T>, Option<&T>),
+    ) {
+        let mut compare = |name: &Name, old: Option<&T>, new: Option<&T>| {
+            if old != new {
+                on_change(name, old, new);
+            }
+        };
+        match self {
+            Self::Listed(all) => {
+                for (name, old) in known.iter().filter(|(name, _)| !all.contains_key(name)) {
+                    compare(name, Some(old), None);
+                }
+                for (name, new) in &all {
+                    compare(name, known.get(name), Some(new));
+                }
+                *known = all;
+            }
+            Self::Changed(name, new) => {
+                compare(&name, known.get(&name), new.as_ref());
+                match new {
+                    Some(new) => known.insert(name, new),
+                    None => known.remove(&name),
+                };
+            }
+        }
+    }
+}

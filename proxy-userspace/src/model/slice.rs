@@ -1,0 +1,150 @@
+//! An EndpointSlice.
+
+use std::net::IpAddr;
+
+use k8s_openapi::{api::discovery::v1, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use proxy_common::{net::Protocol, service::EndpointState};
+use serde::Deserialize;
+
+use super::{
+    Name, Object, Problems, label, lean_metadata, parse_ip, parse_port, parse_protocol,
+    same_resource_as,
+};
+
+pub const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
+const SERVICE_LABEL: &str = "kubernetes.io/service-name";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Slice {
+    pub service: Name,
+    pub ports: Vec<Port>,
+    pub endpoints: Vec<Endpoint>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Port {
+    pub name: String,
+    pub protocol: Protocol,
+    pub number: u16,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Endpoint {
+    pub ip: IpAddr,
+    /// Ready, serving and terminating.
+    pub conditions: EndpointState,
+    pub node: Option<Box<str>>,
+    pub hints: Option<Box<Hints>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Hints {
+    pub for_nodes: Vec<Hint>,
+    pub for_zones: Vec<Hint>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+pub struct Hint {
+    pub name: Box<str>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SliceObject {
+    #[serde(deserialize_with = "lean_metadata")]
+    metadata: ObjectMeta,
+    address_type: String,
+    ports: Option<Vec<PortSpec>>,
+    endpoints: Option<Vec<EndpointSpec>>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+struct PortSpec {
+    name: Option<String>,
+    protocol: Option<String>,
+    port: Option<i64>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct EndpointSpec {
+    addresses: Vec<String>,
+    conditions: v1::EndpointConditions,
+    node_name: Option<Box<str>>,
+    hints: Option<Box<Hints>>,
+}
+
+impl Object for SliceObject {
+    type Compact = Slice;
+
+    same_resource_as!(v1::EndpointSlice, namespaced: true);
+
+    fn compact(self, problems: &mut Problems) -> Option<Slice> {
+        if label(&self.metadata, HEADLESS_LABEL).is_some() {
+            return None;
+        }
+        let is_v4 = match self.address_type.as_str() {
+            "IPv4" => true,
+            "IPv6" => false,
+            "FQDN" => return None,
+            other => problems.check(
+                "addressType",
+                Err(format!("{other:?} is not IPv4, IPv6 or FQDN")),
+            )?,
+        };
+        let service = label(&self.metadata, SERVICE_LABEL).filter(|name| !name.is_empty())?;
+        let service = Name::new(&self.name().namespace, service);
+        let ports = self.ports.into_iter().flatten().enumerate();
+        let ports = ports
+            .filter_map(|(n, port)| port.compact(n, problems))
+            .collect();
+        let endpoints = self.endpoints.into_iter().flatten().enumerate();
+        let endpoints = endpoints.filter_map(|(n, endpoint)| endpoint.compact(n, is_v4, problems));
+        Some(Slice {
+            service,
+            ports,
+            endpoints: endpoints.collect(),
+        })
+    }
+}
+
+impl PortSpec {
+    fn compact(self, n: usize, problems: &mut Problems) -> Option<Port> {
+        let number = parse_port(self.port.filter(|&number| number != 0)?);
+        let protocol = parse_protocol(self.protocol.as_deref());
+        Some(Port {
+            name: self.name.unwrap_or_default(),
+            protocol: problems.check(format_args!("ports[{n}].protocol"), protocol)?,
+            number: problems.check(format_args!("ports[{n}].port"), number)?,
+        })
+    }
+}
+
+impl EndpointSpec {
+    /// Addresses after the first have no meaning.
+    fn compact(self, n: usize, is_v4: bool, problems: &mut Problems) -> Option<Endpoint> {
+        let ip = parse_ip(self.addresses.first()?).and_then(|ip| match ip {
+            _ if ip.is_ipv4() != is_v4 => Err(format!("{ip} is not of the slice's addressType")),
+            _ if ip.is_unspecified() || ip.is_loopback() || ip.is_multicast() => {
+                Err(format!("{ip} cannot be a backend's address"))
+            }
+            _ => Ok(ip),
+        });
+        let v1::EndpointConditions {
+            ready,
+            serving,
+            terminating,
+        } = self.conditions;
+        let mut conditions = EndpointState::empty();
+        conditions.set(EndpointState::READY, ready.unwrap_or(true));
+        conditions.set(EndpointState::SERVING, serving.unwrap_or(true));
+        conditions.set(EndpointState::TERMINATING, terminating.unwrap_or(false));
+        Some(Endpoint {
+            ip: problems.check(format_args!("endpoints[{n}].addresses[0]"), ip)?,
+            conditions,
+            node: self.node_name,
+            hints: self.hints,
+        })
+    }
+}

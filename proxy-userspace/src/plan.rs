@@ -1,0 +1,120 @@
+//! Decides what the maps should hold for one Service. Pure functions: no kernel, and no clock.
+
+mod backends;
+mod frontends;
+pub mod surroundings;
+#[cfg(test)]
+mod tests;
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use ipnet::IpNet;
+use proxy_common::{
+    net::Socket,
+    node::AddressRole,
+    service::{EndpointState, Frontend, FrontendKind, ServiceName, Text, Treatment},
+};
+
+pub use self::frontends::refusal;
+use self::surroundings::Surroundings;
+use crate::model::{
+    Name, Problem,
+    service::{Port, Service},
+    slice::Slice,
+};
+
+#[derive(Debug, Default)]
+pub struct ServicePlan {
+    pub ports: Vec<PortPlan>,
+    pub addresses: Vec<(IpAddr, AddressRole)>,
+    /// Addresses that the Service asks for and may not have.
+    pub refusals: Vec<Problem>,
+}
+
+/// One port of a Service, in one family.
+#[derive(Debug, PartialEq)]
+pub struct PortPlan {
+    pub name: ServiceName,
+    /// Their `service` is for the reconciler to fill in.
+    pub frontends: Vec<(Socket, Frontend)>,
+    /// Eligible or not.
+    pub endpoints: BTreeMap<Socket, EndpointState>,
+    pub source_ranges: Vec<IpNet>,
+    /// In milliseconds, or 0.
+    pub affinity: u32,
+}
+
+impl PortPlan {
+    pub fn set(&self, which: EndpointState) -> impl Iterator<Item = Socket> {
+        let members = self
+            .endpoints
+            .iter()
+            .filter(move |(_, state)| state.contains(which));
+        members.map(|(socket, _)| *socket)
+    }
+}
+
+pub fn service(
+    name: &Name,
+    service: &Service,
+    slices: &[&Slice],
+    node: &Surroundings,
+) -> ServicePlan {
+    let mut plan = ServicePlan::default();
+    for &cluster_ip in &service.cluster_ips {
+        if !node.yields(cluster_ip) {
+            plan.addresses.push((cluster_ip, AddressRole::CLUSTER_IP));
+        }
+        for port in &service.ports {
+            let family = Family::of(cluster_ip);
+            let source_ranges = frontends::source_ranges(service, family, node);
+            let wanted =
+                frontends::wanted(service, port, cluster_ip, !source_ranges.is_empty(), node);
+            let frontends = frontends::allowed(wanted, node, &mut plan.refusals);
+            let needs_local_set = frontends
+                .iter()
+                .any(|(_, frontend)| frontend.outside.contains(Treatment::LOCAL_SET));
+            plan.addresses.extend(
+                frontends
+                    .iter()
+                    .filter(|(_, frontend)| frontend.kind == FrontendKind::LOAD_BALANCER)
+                    .map(|(socket, _)| (socket.address.ip(), AddressRole::LOAD_BALANCER)),
+            );
+            plan.ports.push(PortPlan {
+                name: port_name(name, port, family),
+                frontends,
+                endpoints: backends::of_port(port, family, slices, needs_local_set, node),
+                source_ranges,
+                affinity: service.affinity.unwrap_or(0) * 1000,
+            });
+        }
+    }
+    plan
+}
+
+fn port_name(service: &Name, port: &Port, family: Family) -> ServiceName {
+    ServiceName {
+        namespace: Text::new(&service.namespace),
+        name: Text::new(&service.name),
+        port_name: Text::new(&port.name),
+        protocol: port.protocol,
+        ip_version: family as u8,
+    }
+}
+
+/// Each is planned on its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    V4 = 4,
+    V6 = 6,
+}
+
+impl Family {
+    pub fn of(ip: IpAddr) -> Self {
+        if ip.is_ipv4() { Self::V4 } else { Self::V6 }
+    }
+
+    pub fn has(self, ip: IpAddr) -> bool {
+        Self::of(ip) == self
+    }
+}

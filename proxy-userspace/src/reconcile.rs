@@ -1,0 +1,223 @@
+//! Makes the Service maps equal to the plans, with the fewest writes, in an order that is right
+//! for the packet in flight: a target is written before its reference, and removed after it.
+
+mod mirror;
+mod ports;
+mod shared;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    mem,
+};
+
+use anyhow::Result;
+use proxy_common::{
+    net::{Address, Socket},
+    node::AddressRole,
+    service::{Frontend, ServiceId},
+};
+
+pub use self::mirror::Stores;
+use self::{ports::Ports, shared::Shared};
+use crate::{
+    model::{Name, Problem, cluster::Cluster},
+    plan::{self, ServicePlan, surroundings::Surroundings},
+};
+
+pub struct Reconciler {
+    ports: Ports,
+    frontends: Shared<Socket, Claimant, Frontend>,
+    addresses: Shared<Address, AddressRole, AddressRole>,
+    targets: Shared<Socket, (), u8>,
+    footprints: HashMap<Name, Footprint>,
+    /// What the plans were made for. `None` before the first sync.
+    surroundings: Option<Surroundings>,
+    /// The Services to plan at the next sync. Those whose writes failed stay here.
+    pending: BTreeSet<Name>,
+}
+
+/// A Service's bid for a socket.
+#[derive(Clone, PartialEq)]
+struct Claimant {
+    service: Name,
+    created: i64,
+    frontend: Frontend,
+}
+
+impl Claimant {
+    /// The same on every node and after every restart: by kind, then by age, then by name.
+    fn winner(claimants: &[Self]) -> Option<&Self> {
+        claimants
+            .iter()
+            .min_by_key(|bid| (bid.frontend.kind, bid.created, &bid.service))
+    }
+}
+
+/// What one Service has put into the shared maps, and what it has been told that it cannot have.
+#[derive(Default)]
+struct Footprint {
+    frontends: Vec<(Socket, Claimant)>,
+    addresses: Vec<(Address, AddressRole)>,
+    targets: Vec<(Socket, ())>,
+    objections: Vec<Problem>,
+    reported: BTreeSet<Problem>,
+}
+
+#[derive(Debug, Default)]
+pub struct Report {
+    /// Map entries written or removed.
+    pub written: u64,
+    /// Each is reported once, when it first arises.
+    pub refusals: Vec<(Name, Problem)>,
+    /// The next sync tries these again.
+    pub failures: Vec<anyhow::Error>,
+}
+
+impl Reconciler {
+    /// Starts from what the kernel has. It writes nothing until the first sync.
+    pub fn adopt(stores: Stores) -> Result<Self> {
+        let frontends = Shared::adopt(stores.frontends, |bids: &[Claimant]| {
+            Claimant::winner(bids).map(|winner| winner.frontend)
+        })?;
+        let referenced = frontends.written().map(|frontend| frontend.service);
+        let ports = Ports::adopt(stores.ports, referenced)?;
+        Ok(Self {
+            pending: ports.service_names().collect(),
+            ports,
+            frontends,
+            addresses: Shared::adopt(stores.addresses, |roles| {
+                roles.iter().copied().reduce(|a, b| a | b)
+            })?,
+            targets: Shared::adopt(stores.targets, |users| users.first().map(|()| 1))?,
+            footprints: HashMap::new(),
+            surroundings: None,
+        })
+    }
+
+    pub fn sync(
+        &mut self,
+        cluster: &Cluster,
+        mut touched: BTreeSet<Name>,
+        node: Surroundings,
+    ) -> Report {
+        let mut report = Report::default();
+        touched.append(&mut self.pending);
+        if self.surroundings.as_ref() != Some(&node) {
+            touched.extend(cluster.service_names().cloned());
+            let roles = |node: &Surroundings| -> Vec<_> {
+                node.addresses
+                    .iter()
+                    .map(|&(ip, role)| (ip.into(), role))
+                    .collect()
+            };
+            let old = self.surroundings.as_ref().map(roles).unwrap_or_default();
+            self.addresses.exchange(&old, &roles(&node));
+        }
+        let outcome = self.ports.set_ranges(ServiceId::NONE, &node.pod_sources);
+        report.failures.extend(outcome.err());
+
+        for name in &touched {
+            let service = cluster.service(name);
+            let plan = service
+                .map(|service| plan::service(name, service, &cluster.slices_of(name), &node));
+            let created = service.map_or(0, |service| service.created);
+            if let Err(error) = self.install(name, created, plan.unwrap_or_default()) {
+                report
+                    .failures
+                    .push(error.context(format!("Service {name}")));
+                self.pending.insert(name.clone());
+            }
+        }
+
+        // A Service may have won or lost a socket by another's change.
+        touched.extend(self.frontends.unsettled().map(|bid| bid.service.clone()));
+        report.refusals = self.new_refusals(touched);
+
+        // A ClusterIP gets its ports before the role that refuses all others.
+        let flushed = [
+            self.targets.flush(),
+            self.frontends.flush(),
+            self.addresses.flush(),
+        ];
+        let are_frontends_current = flushed[1].is_ok();
+        report
+            .failures
+            .extend(flushed.into_iter().filter_map(Result::err));
+        if are_frontends_current {
+            report.failures.extend(self.ports.remove_unused().err());
+        }
+
+        self.surroundings = Some(node);
+        report.written = self.ports.take_written()
+            + self.frontends.take_written()
+            + self.addresses.take_written()
+            + self.targets.take_written();
+        report
+    }
+
+    /// If a port cannot be written, the Service keeps the frontends that it had.
+    fn install(&mut self, name: &Name, created: i64, plan: ServicePlan) -> Result<()> {
+        let ids = self.ports.install(name, &plan.ports)?;
+        let old = self.footprints.remove(name).unwrap_or_default();
+        let mut new = Footprint {
+            addresses: plan
+                .addresses
+                .iter()
+                .map(|&(ip, role)| (ip.into(), role))
+                .collect(),
+            objections: plan.refusals,
+            reported: old.reported,
+            ..Footprint::default()
+        };
+        for (port, id) in plan.ports.iter().zip(ids) {
+            new.targets
+                .extend(port.endpoints.keys().map(|&socket| (socket, ())));
+            new.frontends
+                .extend(port.frontends.iter().map(|&(socket, frontend)| {
+                    let bid = Claimant {
+                        service: name.clone(),
+                        created,
+                        frontend: Frontend {
+                            service: id,
+                            ..frontend
+                        },
+                    };
+                    (socket, bid)
+                }));
+        }
+        self.frontends.exchange(&old.frontends, &new.frontends);
+        self.addresses.exchange(&old.addresses, &new.addresses);
+        self.targets.exchange(&old.targets, &new.targets);
+        if !plan.ports.is_empty() || !new.addresses.is_empty() {
+            new.frontends.shrink_to_fit();
+            new.targets.shrink_to_fit();
+            self.footprints.insert(name.clone(), new);
+        }
+        Ok(())
+    }
+
+    fn new_refusals(&mut self, services: BTreeSet<Name>) -> Vec<(Name, Problem)> {
+        let mut refusals = Vec::new();
+        for name in services {
+            let Some(footprint) = self.footprints.get_mut(&name) else {
+                continue;
+            };
+            let lost = footprint.frontends.iter().filter_map(|(socket, bid)| {
+                let winner = Claimant::winner(self.frontends.wanted(socket))?;
+                let cause = format_args!(
+                    "it is the {} of Service {}",
+                    winner.frontend.kind.name(),
+                    winner.service
+                );
+                (winner.service != name).then(|| plan::refusal(socket, bid.frontend.kind, cause))
+            });
+            let current = lost.chain(footprint.objections.iter().cloned()).collect();
+            let reported = mem::replace(&mut footprint.reported, current);
+            let new = footprint.reported.difference(&reported);
+            refusals.extend(new.map(|problem| (name.clone(), problem.clone())));
+        }
+        refusals
+    }
+}

@@ -1,0 +1,166 @@
+//! Lists and watches the API server.
+
+use std::{
+    borrow::Cow, collections::BTreeMap, mem, net::SocketAddr, path::Path, pin::pin, time::Duration,
+};
+
+use anyhow::{Context as _, Result};
+use futures::StreamExt as _;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::{
+    Api, Client, Resource,
+    config::{KubeConfigOptions, Kubeconfig},
+    core::DynamicResourceScope,
+    runtime::watcher::{self, Event, watcher},
+};
+use serde::Deserialize;
+use tracing::{error, info, warn};
+
+use super::Changes;
+use crate::model::{
+    Object, Problems,
+    cluster::{Change, Update},
+    node::{NodeObject, ServiceCidrObject},
+    service::{OTHER_PROXY_LABEL, ServiceObject},
+    slice::{HEADLESS_LABEL, SliceObject},
+};
+
+/// The server ends a watch after this long, so one that is silent for longer is dead.
+const WATCH_SECONDS: u32 = 40;
+const FIRST_RETRY: Duration = Duration::from_millis(100);
+const LONGEST_RETRY: Duration = Duration::from_secs(5);
+
+/// With no kubeconfig, the pod's service account.
+pub async fn configure(kubeconfig: Option<&Path>) -> Result<kube::Config> {
+    let Some(path) = kubeconfig else {
+        return kube::Config::incluster().context(
+            "no kubeconfig is given, and there are no in-cluster credentials: \
+             set clientConnection.kubeconfig in --config, or use --manifests",
+        );
+    };
+    let read = async {
+        let file = Kubeconfig::read_from(path)?;
+        kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await
+    };
+    read.await
+        .with_context(|| format!("kubeconfig {}", path.display()))
+}
+
+/// The addresses that the server's URL stands for.
+pub async fn server_addresses(config: &kube::Config) -> Vec<SocketAddr> {
+    let url = &config.cluster_url;
+    let default_port = if url.scheme_str() == Some("http") {
+        80
+    } else {
+        443
+    };
+    let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
+    let found = tokio::net::lookup_host((host, url.port_u16().unwrap_or(default_port))).await;
+    found.map(Iterator::collect).unwrap_or_default()
+}
+
+/// Returns only when nobody listens to `changes` any more.
+pub async fn watch(client: Client, node: String, changes: Changes) -> Result<()> {
+    let all = || watcher::Config::default().timeout(WATCH_SECONDS);
+    let services = all().labels(&format!("!{OTHER_PROXY_LABEL}"));
+    let slices = all().labels(&format!("!{HEADLESS_LABEL}"));
+    let node = all().fields(&format!("metadata.name={node}"));
+    tokio::try_join!(
+        follow::<ServiceObject>(&client, services, Change::Services, &changes),
+        follow::<SliceObject>(&client, slices, Change::Slices, &changes),
+        follow::<NodeObject>(&client, node, Change::Node, &changes),
+        follow::<ServiceCidrObject>(&client, all(), Change::ServiceCidrs, &changes),
+    )?;
+    Ok(())
+}
+
+async fn follow<O: Object>(
+    client: &Client,
+    config: watcher::Config,
+    as_change: fn(Update<O::Compact>) -> Change,
+    changes: &Changes,
+) -> Result<()> {
+    let mut events = pin!(watcher(Api::<Watched<O>>::all(client.clone()), config));
+    let mut listing = BTreeMap::new();
+    let mut retry = FIRST_RETRY;
+    while let Some(event) = events.next().await {
+        let update = match event {
+            Ok(Event::Init) => {
+                listing.clear();
+                continue;
+            }
+            Ok(Event::InitApply(Watched(object))) => {
+                let name = object.name();
+                listing.extend(compact(object).map(|compact| (name, compact)));
+                continue;
+            }
+            Ok(Event::InitDone) => Update::Listed(mem::take(&mut listing)),
+            Ok(Event::Apply(Watched(object))) => Update::Changed(object.name(), compact(object)),
+            Ok(Event::Delete(Watched(object))) => Update::Changed(object.name(), None),
+            // ServiceCIDRs came with Kubernetes 1.33, and so did the right to read them.
+            Err(error) if O::KIND == ServiceCidrObject::KIND && is_unavailable(&error) => {
+                info!("ServiceCIDRs cannot be listed, so externalIPs are not checked against them");
+                changes
+                    .send(as_change(Update::Listed(BTreeMap::new())))
+                    .await?;
+                return Ok(());
+            }
+            Err(error) => {
+                warn!("watching {}: {error}", O::PLURAL);
+                tokio::time::sleep(retry).await;
+                retry = LONGEST_RETRY.min(retry * 2);
+                continue;
+            }
+        };
+        retry = FIRST_RETRY;
+        changes.send(as_change(update)).await?;
+    }
+    Ok(())
+}
+
+fn is_unavailable(error: &watcher::Error) -> bool {
+    matches!(error, watcher::Error::InitialListFailed(kube::Error::Api(status)) if matches!(status.code, 403 | 404))
+}
+
+fn compact<O: Object>(object: O) -> Option<O::Compact> {
+    let (name, mut problems) = (object.name(), Problems::default());
+    let compact = object.compact(&mut problems);
+    for problem in problems.0 {
+        error!("{} {name}: {problem}", O::KIND);
+    }
+    compact
+}
+
+/// Presents an [`Object`] to kube, so that the model need not know of it.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(transparent)]
+struct Watched<O>(O);
+
+impl<O: Object> Resource for Watched<O> {
+    type DynamicType = ();
+    type Scope = DynamicResourceScope;
+
+    fn kind((): &()) -> Cow<'_, str> {
+        O::KIND.into()
+    }
+
+    fn group((): &()) -> Cow<'_, str> {
+        O::GROUP.into()
+    }
+
+    fn version((): &()) -> Cow<'_, str> {
+        "v1".into()
+    }
+
+    fn plural((): &()) -> Cow<'_, str> {
+        O::PLURAL.into()
+    }
+
+    fn meta(&self) -> &ObjectMeta {
+        self.0.metadata()
+    }
+
+    fn meta_mut(&mut self) -> &mut ObjectMeta {
+        self.0.metadata_mut()
+    }
+}
