@@ -18,7 +18,9 @@ use crate::{
 };
 
 /// How long a flow's backend, claims and route are trusted without a look, in milliseconds.
-pub const RECHECK_AFTER: u32 = 2000;
+pub const RECHECK_AFTER: u32 = 5000;
+/// UDP that goes on for longer is a stream, not one exchange.
+const STREAM_AFTER: u32 = 2000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
@@ -79,7 +81,7 @@ pub struct Hop {
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Leg {
-    /// Also the time of the last packet, to within [`RECHECK_AFTER`].
+    pub seen_at: Instant,
     pub checked_at: Instant,
     pub epoch: u32,
     pub sequence: u32,
@@ -189,7 +191,7 @@ impl Flow {
     }
 
     /// Follows the connection's state. Seeing one packet twice changes nothing.
-    pub fn observe(&mut self, direction: Direction, segment: &Segment) {
+    pub fn observe(&mut self, direction: Direction, segment: &Segment, now: Instant) {
         // Wider than any one segment, offloaded ones included.
         const NEAR: u32 = 1 << 20;
         // A forged handshake must guess the backend's sequence number this closely.
@@ -199,6 +201,7 @@ impl Flow {
             Direction::Forward => (&mut self.forward, &self.reply),
             Direction::Reply => (&mut self.reply, &self.forward),
         };
+        leg.seen_at = now;
         let control = segment.control;
         let mut sent = leg.sent;
         if control.contains(Control::RST) {
@@ -251,15 +254,15 @@ impl Flow {
         live != self.mode.contains(Mode::CONFIRMED)
     }
 
-    /// Milliseconds since the last packet, at most [`RECHECK_AFTER`] too many.
+    /// Milliseconds since the last packet.
     pub fn idle(&self, now: Instant) -> u32 {
-        let (forward, reply) = (self.forward.checked_at, self.reply.checked_at);
+        let (forward, reply) = (self.forward.seen_at, self.reply.seen_at);
         now.since(forward).min(now.since(reply))
     }
 
     pub fn is_expired(&self, protocol: Protocol, now: Instant, timeouts: &Timeouts) -> bool {
         let idle = self.idle(now);
-        let is_stream = now.since(self.opened_at) > idle;
+        let is_stream = now.since(self.opened_at) > idle + STREAM_AFTER;
         let timeout = match (protocol, self.phase(protocol)) {
             (Protocol::UDP, Phase::Open) if is_stream => timeouts.udp_stream,
             (Protocol::UDP, _) => timeouts.udp,
@@ -268,7 +271,7 @@ impl Flow {
             (_, Phase::HalfClosed) => timeouts.half_closed,
             (_, Phase::Closed) => timeouts.closed,
         };
-        idle.saturating_sub(RECHECK_AFTER) > timeout
+        idle > timeout
     }
 
     /// The source port to try on the given attempt. It is never a privileged one.
@@ -320,4 +323,4 @@ impl Claim {
     }
 }
 
-assert_size!(Leg = 40, Flow = 136, Claim = 40);
+assert_size!(Leg = 44, Flow = 144, Claim = 40);

@@ -9,9 +9,10 @@ use proxy_common::{
 use crate::{
     context::Context,
     maps::{CLAIMS, DEVICES, FLOWS, Find as _},
+    repeat,
 };
 
-const PORT_ATTEMPTS: u32 = 32;
+const PORT_ATTEMPTS: u32 = 128;
 /// From this attempt on, a closed flow gives up its tuple. Before it, a fresh tuple is worth
 /// looking for, since the backend may hold the old one in TIME-WAIT.
 const TAKE_CLOSED_FROM: u32 = 8;
@@ -63,15 +64,17 @@ fn acquire(cx: &Context, reply: &Tuple, take_closed: bool) -> bool {
 pub fn free_port(cx: &Context, flow: &Flow, source: &Address, preferred: u16) -> u16 {
     let source = Socket::new(*source, preferred, cx.key.protocol);
     let mut reply = Tuple::new(flow.backend(&cx.key), source);
-    for attempt in 0..PORT_ATTEMPTS {
-        if attempt > 0 || preferred == 0 {
+    repeat::until(PORT_ATTEMPTS, |attempt| {
+        if reply.destination_port == 0 {
             reply.destination_port = flow.candidate_port(attempt);
         }
-        if acquire(cx, &reply, attempt >= TAKE_CLOSED_FROM) {
-            return reply.destination_port;
+        let is_ours = acquire(cx, &reply, attempt >= TAKE_CLOSED_FROM);
+        if !is_ours {
+            reply.destination_port = 0;
         }
-    }
-    0
+        is_ours
+    });
+    reply.destination_port
 }
 
 /// Settles the outer source of a flow that is to be masqueraded out of `device`.

@@ -36,13 +36,13 @@ pub struct Context {
 impl Context {
     /// Lends out this CPU's context. It holds what the last packet left there.
     #[inline(always)]
-    pub fn with<T>(work: impl FnOnce(&mut Self) -> T) -> Option<T> {
+    pub fn with<T>(work: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
         // SAFETY: TC and XDP programs run with bottom halves off, one at a time on a CPU, and each
         // calls this once. The map starts as zeros, which is a valid `Context`.
         let cx = unsafe { &mut *CONTEXT.get_ptr_mut(0)? };
         // SAFETY: The helper takes no arguments.
         cx.now = Instant::from_nanos(unsafe { bpf_ktime_get_coarse_ns() });
         cx.settings = *SETTINGS.get(0)?;
-        Some(work(cx))
+        work(cx)
     }
 }

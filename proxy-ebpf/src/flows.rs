@@ -2,7 +2,7 @@
 
 use proxy_common::{
     counter::Counter,
-    flow::{Control, Direction, Flow, Mode, Phase},
+    flow::{Direction, Flow, Mode, Phase},
     net::Protocol,
     node::{FastPath, LOOPBACK},
     service::{EndpointState, ServiceId, Treatment},
@@ -35,10 +35,7 @@ pub fn from_backend(cx: &mut Context) -> Option<&'static mut Flow> {
         if flow.is_expired(cx.key.protocol, cx.now, &cx.settings.timeouts) {
             return None;
         }
-        // An error says nothing of whether the flow is in use, and must not keep it alive.
-        if cx.packet.kind == Kind::Transport {
-            flow.reply.mark_checked(cx.now, &cx.settings);
-        }
+        flow.reply.mark_checked(cx.now, &cx.settings);
     }
     Some(flow)
 }
@@ -113,8 +110,9 @@ pub fn open(
     flow.opened_at = cx.now;
     flow.client_device = routed_as(device);
     flow.seed = balance::random();
+    flow.forward.seen_at = cx.now;
     flow.forward.mark_checked(cx.now, &cx.settings);
-    flow.reply.mark_checked(cx.now, &cx.settings);
+    flow.reply = flow.forward;
 
     let port = claims::free_port(cx, &cx.draft, &cx.key.source, cx.key.source_port);
     if port == 0 {
@@ -174,16 +172,7 @@ pub fn track(cx: &mut Context, flow: &mut Flow, direction: Direction) -> Result<
     if cx.packet.kind != Kind::Transport {
         return Ok(());
     }
-    flow.observe(direction, &cx.packet.segment);
-    // A closed flow's time runs from its last word.
-    if cx
-        .packet
-        .segment
-        .control
-        .intersects(Control::FIN | Control::RST)
-    {
-        flow.leg(direction).checked_at = cx.now;
-    }
+    flow.observe(direction, &cx.packet.segment, cx.now);
     if flow.is_misfiled(cx.key.protocol) && !refile(cx, flow) && flow.service != ServiceId::NONE {
         return Err(Counter::FlowTableFull);
     }

@@ -8,7 +8,7 @@ use crate::{
     parse::{Kind, Packet, Part},
 };
 
-#[inline(always)]
+#[inline(never)]
 pub fn follow(packet: &mut Packet) {
     let key = DatagramKey {
         source: packet.ip.source,

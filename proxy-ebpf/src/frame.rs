@@ -29,8 +29,8 @@ pub trait Frame: Copy {
     /// Where the bytes that can be reached directly start and end.
     fn bounds(self) -> (usize, usize);
 
-    /// The whole frame's length, the parts out of reach included.
-    fn length(self) -> u32;
+    /// Counts the parts out of reach too.
+    fn is_as_long_as(self, length: u16) -> bool;
 
     /// Mends the transport checksum at `offset`. With `is_udp`, 0 there means that it has none.
     fn mend_checksum(self, offset: u16, change: Change, is_udp: bool) -> Option<()>;

@@ -23,6 +23,7 @@ mod headers;
 mod ingress;
 mod maps;
 mod parse;
+mod repeat;
 mod rewrite;
 mod route;
 mod skb;
@@ -75,19 +76,15 @@ fn sluice_lo(tc: TcContext) -> i32 {
 
 #[xdp(frags)]
 fn sluice_xdp(xdp: XdpContext) -> u32 {
-    Context::with(|cx| xdp::shortcut(xdp.into(), cx))
-        .flatten()
-        .unwrap_or(XDP_PASS)
+    Context::with(|cx| xdp::shortcut(xdp.into(), cx)).unwrap_or(XDP_PASS)
 }
 
 #[inline(always)]
 fn on_ingress(skb: Skb, link_header: u16) -> i32 {
     Context::with(|cx| {
-        if !parse::skb(skb, link_header, &mut cx.packet) {
-            return NEXT;
-        }
+        parse::skb(skb, link_header, &mut cx.packet)?;
         let exit = ingress::decide(skb, cx);
-        exit::take(skb, cx, exit, Hook::Ingress)
+        Some(exit::take(skb, cx, exit, Hook::Ingress))
     })
     .unwrap_or(NEXT)
 }
@@ -98,11 +95,9 @@ fn on_egress(skb: Skb, link_header: u16) -> i32 {
         return NEXT;
     }
     Context::with(|cx| {
-        if !parse::skb(skb, link_header, &mut cx.packet) {
-            return NEXT;
-        }
+        parse::skb(skb, link_header, &mut cx.packet)?;
         let exit = egress::decide(skb, cx);
-        exit::take(skb, cx, exit, Hook::Egress)
+        Some(exit::take(skb, cx, exit, Hook::Egress))
     })
     .unwrap_or(NEXT)
 }

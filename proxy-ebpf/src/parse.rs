@@ -105,19 +105,14 @@ impl Packet {
     }
 }
 
-#[inline(never)]
-pub fn skb(skb: Skb, link_header: u16, packet: &mut Packet) -> bool {
+#[inline(always)]
+pub fn skb(skb: Skb, link_header: u16, packet: &mut Packet) -> Option<()> {
     if skb.is_for_a_vlan() || !Ethernet::carries_ip(skb.ethertype()) {
-        return false;
+        return None;
     }
     // Headers are nearly always within reach, and pulling for nothing would copy payload.
-    let mut parsed = headers(skb, skb.ethertype(), link_header, packet);
-    if !parsed || packet.kind == Kind::Error {
-        let _ = skb.pull(skb.length().min(LAST_OFFSET.into()));
-        parsed = headers(skb, skb.ethertype(), link_header, packet);
-    }
-    if !parsed {
-        return false;
+    if headers(skb, skb.ethertype(), link_header, packet).is_none() || packet.kind == Kind::Error {
+        pulled_headers(skb, link_header, packet)?;
     }
     if skb.segment_size() != 0 {
         let headers = packet.ip.header_length() + packet.transport_header_length;
@@ -126,24 +121,29 @@ pub fn skb(skb: Skb, link_header: u16, packet: &mut Packet) -> bool {
     if packet.ip.part != Part::Whole {
         fragments::follow(packet);
     }
-    true
+    Some(())
 }
 
 #[inline(never)]
-pub fn headers<F: Frame>(frame: F, ethertype: Be16, offset: u16, packet: &mut Packet) -> bool {
-    read_headers(frame, ethertype == Ethernet::IPV4, offset, packet).is_some()
+fn pulled_headers(skb: Skb, link_header: u16, packet: &mut Packet) -> Option<()> {
+    skb.pull(skb.length().min(LAST_OFFSET.into()))?;
+    headers(skb, skb.ethertype(), link_header, packet)
 }
 
 #[inline(always)]
-fn read_headers<F: Frame>(frame: F, is_v4: bool, offset: u16, packet: &mut Packet) -> Option<()> {
-    let ip = &mut packet.ip;
+pub fn headers<F: Frame>(
+    frame: F,
+    ethertype: Be16,
+    offset: u16,
+    packet: &mut Packet,
+) -> Option<()> {
+    let (ip, is_v4) = (&mut packet.ip, ethertype == Ethernet::IPV4);
     read_ip(frame, is_v4, offset, ip)?;
-    let available = frame.length().checked_sub(offset.into())?;
     // BIG TCP leaves the length field empty.
-    if available > u16::MAX.into() {
+    if ip.length <= ip.basic_header_length() && frame.is_as_long_as(u16::MAX) {
         ip.length = u16::MAX;
     }
-    if ip.length < ip.header_length() || u32::from(ip.length) > available {
+    if ip.length < ip.header_length() || !frame.is_as_long_as(ip.length.saturating_add(offset)) {
         return None;
     }
     packet.wire_length = ip.length.into();

@@ -64,6 +64,10 @@ impl Skb {
         self.0.cast()
     }
 
+    pub fn length(self) -> u32 {
+        field!(self.len)
+    }
+
     pub fn device(self) -> u32 {
         field!(self.ifindex)
     }
@@ -185,8 +189,8 @@ impl Frame for Skb {
     }
 
     #[inline(always)]
-    fn length(self) -> u32 {
-        field!(self.len)
+    fn is_as_long_as(self, length: u16) -> bool {
+        self.length() >= length.into()
     }
 
     /// Only the kernel knows whether the field is final, or left for a NIC to finish.

@@ -37,7 +37,7 @@ pub fn shortcut(frame: Xdp, cx: &mut Context) -> Option<u32> {
     let packet = &mut cx.packet;
     if cx.settings.fast_path != FastPath::ALL
         || !Ethernet::carries_ip(ethertype)
-        || !parse::headers(frame, ethertype, Ethernet::LENGTH, packet)
+        || parse::headers(frame, ethertype, Ethernet::LENGTH, packet).is_none()
         || packet.kind != Kind::Transport
         || packet.ip.protocol == Protocol::SCTP
         || !packet.is_plain()
@@ -68,7 +68,7 @@ pub fn shortcut(frame: Xdp, cx: &mut Context) -> Option<u32> {
     {
         return None;
     }
-    flow.observe(direction, &packet.segment);
+    flow.observe(direction, &packet.segment, cx.now);
     if flow.is_misfiled(packet.tuple.protocol) {
         return None;
     }
@@ -108,10 +108,10 @@ impl Frame for Xdp {
     }
 
     #[inline(always)]
-    fn length(self) -> u32 {
+    fn is_as_long_as(self, length: u16) -> bool {
+        let (start, end) = self.bounds();
         // SAFETY: The pointer is the program's context.
-        let length = unsafe { bpf_xdp_get_buff_len(self.0) };
-        u32::try_from(length).unwrap_or(u32::MAX)
+        end - start >= length.into() || unsafe { bpf_xdp_get_buff_len(self.0) } >= length.into()
     }
 
     #[inline(always)]

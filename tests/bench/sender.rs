@@ -3,7 +3,7 @@
 //! On a veth, the receiving node does its work inside the sender's system call. So the rate is
 //! that of one core doing both, and nothing queues up.
 
-use std::{io, mem, os::fd::AsRawFd};
+use std::{mem, os::fd::AsRawFd, thread};
 
 use anyhow::{Context, Result};
 use lab::Machine;
@@ -60,9 +60,14 @@ impl Sender {
         let count = rest.len().min(BATCH.into()).try_into()?;
         // SAFETY: `rest` has `count` messages, which point into buffers that `self` keeps alive.
         let sent = unsafe { libc::sendmmsg(self.socket.as_raw_fd(), rest.as_mut_ptr(), count, 0) };
-        let sent = u32::try_from(sent)
-            .map_err(|_| io::Error::last_os_error())
-            .context("sending")?;
+        let sent = match Errno::result(sent) {
+            // The peer's ring is full, and the thread that drains it needs this core.
+            Err(Errno::ENOBUFS) => {
+                thread::yield_now();
+                0
+            }
+            result => u32::try_from(result.context("sending")?)?,
+        };
         self.next = (self.next + usize::try_from(sent)?) % self.messages.len();
         Ok(sent)
     }

@@ -3,6 +3,7 @@ use proptest::prelude::*;
 
 use super::*;
 
+const START: Instant = Instant { millis: 0 };
 const CLIENT_ISN: u32 = u32::MAX - 1;
 const BACKEND_ISN: u32 = 5_000_000;
 
@@ -16,7 +17,7 @@ fn send(flow: &mut Flow, direction: Direction, control: Control) -> Phase {
         acknowledgment: other.wrapping_add(1),
         control,
     };
-    flow.observe(direction, &segment);
+    flow.observe(direction, &segment, START);
     flow.phase(Protocol::TCP)
 }
 
@@ -50,7 +51,7 @@ fn a_blind_acknowledgment_confirms_nothing() {
         acknowledgment: BACKEND_ISN - 1,
         control: Control::ACK,
     };
-    flow.observe(Forward, &guess);
+    flow.observe(Forward, &guess, START);
     assert_eq!(flow.phase(Protocol::TCP), Phase::Opening);
 }
 
@@ -62,27 +63,27 @@ fn only_a_reset_in_sequence_closes_a_connection() {
         acknowledgment: 0,
         control: Control::RST,
     };
-    flow.observe(Reply, &stray);
+    flow.observe(Reply, &stray, START);
     assert_eq!(flow.phase(Protocol::TCP), Phase::Open);
     assert_eq!(send(&mut flow, Reply, Control::RST), Phase::Closed);
     assert_eq!(send(&mut flow, Reply, Control::ACK), Phase::Open);
 }
 
 #[test]
-fn a_flow_lasts_its_whole_timeout_and_little_longer() {
+fn a_flow_lasts_its_whole_timeout_and_no_longer() {
     let timeouts = Timeouts::default();
     let lasts = |flow: &Flow, protocol, timeout: u32| {
         let at = |millis| flow.is_expired(protocol, Instant { millis }, &timeouts);
-        let last_check = flow.forward.checked_at.millis;
-        !at(last_check + RECHECK_AFTER + timeout) && at(last_check + RECHECK_AFTER + timeout + 1)
+        let end = flow.forward.seen_at.millis + timeout;
+        !at(end) && at(end + 1)
     };
     assert!(lasts(&established(), Protocol::TCP, 24 * 3600 * 1000));
 
     let mut udp = Flow::default();
-    udp.observe(Forward, &Segment::default());
-    udp.observe(Reply, &Segment::default());
+    udp.observe(Forward, &Segment::default(), START);
+    udp.observe(Reply, &Segment::default(), START);
     assert!(lasts(&udp, Protocol::UDP, 30_000));
-    udp.forward.checked_at.millis += RECHECK_AFTER;
+    udp.forward.seen_at.millis += STREAM_AFTER + 1;
     assert!(lasts(&udp, Protocol::UDP, 120_000));
 }
 
@@ -96,9 +97,9 @@ proptest! {
             let direction = if forward { Forward } else { Reply };
             let control = Control::from_bits_truncate(bits);
             let segment = Segment { sequence, acknowledgment, control };
-            flow.observe(direction, &segment);
+            flow.observe(direction, &segment, START);
             let once = flow;
-            flow.observe(direction, &segment);
+            flow.observe(direction, &segment, START);
             prop_assert_eq!(bytemuck::bytes_of(&flow), bytemuck::bytes_of(&once));
         }
     }
