@@ -4,7 +4,7 @@
 
 mod sync;
 
-use std::{io, sync::Arc, thread};
+use std::{fs, sync::Arc, thread};
 
 use anyhow::{Context as _, Result, anyhow};
 use tokio::{
@@ -13,21 +13,19 @@ use tokio::{
     sync::{mpsc, oneshot, watch},
     task::JoinSet,
 };
-use tracing::{Level, info};
-use tracing_subscriber::{
-    filter::Targets, layer::SubscriberExt as _, util::SubscriberInitExt as _,
-};
+use tracing::{info, warn};
 
 use crate::{
-    config::{Config, Flags, Source},
+    config::{self, Config, Flags, Note, Source},
     devices::Devices,
     health::{self, Health},
     kernel::{
         pins::Lock,
         programs::{self, Programs},
     },
+    logging,
     source::{api, manifests},
-    sweeper,
+    sweeper, tuning,
 };
 
 /// A source that is this far ahead of the reconciler waits for it.
@@ -35,31 +33,27 @@ const CHANGES_IN_FLIGHT: usize = 1024;
 
 pub fn run(flags: &Flags) -> Result<()> {
     let config = Config::load(flags)?;
-    start_logging(config.verbosity);
+    logging::start(config.logging);
+    for note in &config.notes {
+        match note {
+            Note::Remark(text) => info!("{text}"),
+            Note::Warning(text) => warn!("{text}"),
+        }
+    }
+    if let Some(path) = &flags.write_config_to {
+        return fs::write(path, serde_saphyr::to_string(&config.effective)?)
+            .with_context(|| format!("--write-config-to {}", path.display()));
+    }
+    if flags.init_only {
+        tuning::conntrack(&config.conntrack);
+        return Ok(());
+    }
     let runtime = runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
     let outcome = runtime.block_on(serve(config));
     runtime.shutdown_background();
     outcome
-}
-
-fn start_logging(verbosity: u32) {
-    let ours = if verbosity >= 4 {
-        Level::DEBUG
-    } else {
-        Level::INFO
-    };
-    let targets = Targets::new()
-        .with_default(Level::ERROR)
-        .with_targets([("sluice", ours), ("datapath", ours)]);
-    let format = tracing_subscriber::fmt::layer()
-        .with_writer(io::stderr)
-        .with_target(false);
-    tracing_subscriber::registry()
-        .with(format)
-        .with(targets)
-        .init();
 }
 
 async fn serve(mut config: Config) -> Result<()> {
@@ -72,8 +66,8 @@ async fn serve(mut config: Config) -> Result<()> {
     let node = config.rules.node_name.clone();
     match config.source {
         Source::Manifests(folder) => parts.spawn(manifests::watch(folder, node, changes)),
-        Source::Api { kubeconfig } => {
-            let server = api::configure(kubeconfig.as_deref()).await?;
+        Source::Api { kubeconfig, master } => {
+            let server = api::configure(kubeconfig.as_deref(), master).await?;
             config.rules.api_servers = api::server_addresses(&server).await;
             parts.spawn(api::watch(server.try_into()?, node, changes))
         }
@@ -82,6 +76,11 @@ async fn serve(mut config: Config) -> Result<()> {
     programs::check_capabilities()?;
     // Never given back, since the other threads write until the process ends.
     let lock = &*Box::leak(Box::new(Lock::acquire()?));
+    tuning::own_oom_score(config.oom_score_adj);
+    let timeouts = tuning::conntrack(&config.conntrack);
+    if let Some(path) = config.file {
+        parts.spawn(config::file::stays_unchanged(path));
+    }
     let (health, health_out) = watch::channel(Health::default());
     parts.spawn(health::serve(config.health_address, health_out));
 
@@ -90,7 +89,7 @@ async fn serve(mut config: Config) -> Result<()> {
     let maps = Arc::new(maps);
     maps.change_settings(|settings| {
         settings.fast_path = config.fast_path;
-        settings.timeouts = config.timeouts;
+        settings.timeouts = timeouts;
     })?;
     parts.spawn(programs.debug_events()?);
 
@@ -107,8 +106,15 @@ async fn serve(mut config: Config) -> Result<()> {
         parts.spawn(on_thread("sweeper", || {
             sweeper::run(sweeper_maps, sweeper_addresses)
         })?);
-        parts.spawn(on_thread("sync", || {
-            sync::run(config.rules, changes_in, addresses, maps, health)
+        parts.spawn(on_thread("sync", move || {
+            sync::run(
+                config.rules,
+                config.node_ip,
+                changes_in,
+                addresses,
+                maps,
+                health,
+            )
         })?);
     }
 

@@ -1,164 +1,170 @@
-//! The agent's configuration: its flags, and kube-proxy's file.
+//! The agent's configuration: Sluice's own flags, and kube-proxy's flags or file.
+//!
+//! All of it is checked here, before anything on the node changes.
+
+pub mod file;
+mod flags;
+mod meaning;
+mod settings;
+#[cfg(test)]
+mod tests;
+mod values;
 
 use std::{
     fs,
-    net::{Ipv4Addr, SocketAddr},
-    path::{Path, PathBuf},
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+    time::Duration,
 };
 
-use anyhow::{Context as _, Result, anyhow, bail, ensure};
-use clap::{Args, ValueEnum};
-use proxy_common::{node::FastPath, time::Timeouts};
-use serde::Deserialize;
+use anyhow::{Context as _, Result, ensure};
+use hyper::Uri;
+use proxy_common::node::FastPath;
+use serde::Deserialize as _;
+use serde_json::Value;
 
-use crate::{
-    devices, document,
-    model::{Problem, parse_cidr},
-    plan::surroundings::{NodePortAddresses, Rules},
+use self::{file::File, flags::FastPathFlag, meaning::Meaningful, values::Values};
+pub use self::{
+    flags::{Flags, with_subcommand},
+    meaning::{LogFormat, Logging, duration},
 };
+use crate::{devices, model::Problem, plan::surroundings::Rules, tuning::Conntrack};
 
-#[derive(Args)]
-pub struct Flags {
-    /// A KubeProxyConfiguration, in YAML or JSON
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// This node's name [default: the host name]
-    #[arg(long, value_name = "NAME")]
-    hostname_override: Option<String>,
-    /// Read Services, EndpointSlices and the Node from this folder, not from an API server
-    #[arg(long, value_name = "DIR")]
-    manifests: Option<PathBuf>,
-    /// Which flows skip netfilter
-    #[arg(long, value_enum, default_value_t)]
-    fast_path: FastPathFlag,
-    /// Run the shortcut for transit traffic in native XDP on these devices
-    #[arg(long, value_name = "DEV", value_delimiter = ',')]
-    xdp: Vec<String>,
-    /// Room for confirmed flows [default: by the node's memory]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(16..=1 << 24))]
-    max_flows: Option<u32>,
-    /// How much to log: from 4 on, the programs' debug events too
-    #[arg(long, short, default_value_t = 0)]
-    v: u32,
-    /// Attach as on a kernel without TCX. For tests.
-    #[arg(long, hide = true)]
-    prefer_clsact: bool,
-}
-
-#[derive(Clone, Copy, Default, ValueEnum)]
-enum FastPathFlag {
-    /// None
-    #[default]
-    Off,
-    /// All that can, from their first packet. For nodes with no NetworkPolicy or firewall
-    All,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct File {
-    #[serde(rename = "clusterCIDR")]
-    cluster_cidr: String,
-    client_connection: ClientConnection,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct ClientConnection {
-    kubeconfig: String,
+pub struct Config {
+    pub file: Option<PathBuf>,
+    pub source: Source,
+    pub rules: Rules,
+    /// Takes the place of the Node's address in its family.
+    pub node_ip: Option<IpAddr>,
+    pub devices: devices::Options,
+    pub fast_path: FastPath,
+    pub max_flows: u32,
+    pub conntrack: Conntrack,
+    pub oom_score_adj: i32,
+    pub health_address: SocketAddr,
+    pub metrics_address: SocketAddr,
+    /// Whether to end if one of those two cannot be bound.
+    pub must_bind: bool,
+    /// How long a change may wait for the kernel before the agent is unhealthy.
+    pub patience: Duration,
+    pub mode: String,
+    /// A KubeProxyConfiguration with every field.
+    pub effective: Value,
+    pub logging: Logging,
+    /// For the log, which cannot start before the configuration is read.
+    pub notes: Vec<Note>,
 }
 
 pub enum Source {
-    Api { kubeconfig: Option<PathBuf> },
+    Api {
+        kubeconfig: Option<PathBuf>,
+        master: Option<Uri>,
+    },
     Manifests(PathBuf),
 }
 
-pub struct Config {
-    pub source: Source,
-    pub rules: Rules,
-    pub devices: devices::Options,
-    pub fast_path: FastPath,
-    pub timeouts: Timeouts,
-    pub max_flows: u32,
-    pub health_address: SocketAddr,
-    pub verbosity: u32,
+#[derive(Debug, PartialEq)]
+pub enum Note {
+    Remark(String),
+    Warning(String),
 }
 
 impl Config {
     pub fn load(flags: &Flags) -> Result<Self> {
-        let (file, cluster_cidrs) = match &flags.config {
-            Some(path) => read(path).with_context(|| format!("--config {}", path.display()))?,
-            None => Default::default(),
-        };
-        let node_name = match &flags.hostname_override {
-            Some(name) => name.clone(),
-            None => nix::unistd::gethostname()?.to_string_lossy().into_owned(),
-        };
-        let node_name = node_name.trim().to_lowercase();
-        ensure!(!node_name.is_empty(), "--hostname-override is empty");
-        let kubeconfig = Some(file.client_connection.kubeconfig).filter(|path| !path.is_empty());
+        let path = flags.config.as_ref().filter(|path| !path.is_empty());
+        let path = path.map(PathBuf::from);
+        let file = path.as_deref().map(File::read).transpose()?;
+        let values = Values::gather(&flags.settings, file.as_ref())?;
+        let mut effective = values.complete();
+        let settings = Meaningful::deserialize(&effective)?;
+        let located = |problem: Problem| values.locate(&problem);
+
+        let port_flag = |port: Option<u16>| port.filter(|_| file.is_none());
+        let health_address = settings.health_address(port_flag(flags.healthz_port));
+        let health_address = health_address.map_err(located)?;
+        let metrics_address = settings.metrics_address(port_flag(flags.metrics_port));
+        let metrics_address = metrics_address.map_err(located)?;
+        effective["healthzBindAddress"] = health_address.to_string().into();
+        effective["metricsBindAddress"] = metrics_address.to_string().into();
+
+        let pod_detection = settings.pod_detection().map_err(located)?;
         let fast_path = match flags.fast_path {
             FastPathFlag::Off => FastPath::OFF,
             FastPathFlag::All => FastPath::ALL,
         };
         Ok(Self {
-            source: match &flags.manifests {
-                Some(folder) => {
-                    fs::read_dir(folder)
-                        .with_context(|| format!("--manifests {}", folder.display()))?;
-                    Source::Manifests(folder.clone())
-                }
-                None => Source::Api {
-                    kubeconfig: kubeconfig.map(PathBuf::from),
-                },
-            },
+            file: path,
+            source: source(flags, &settings)?,
             rules: Rules {
-                node_name,
-                cluster_cidrs,
-                node_port_addresses: NodePortAddresses {
-                    localhost: true,
-                    ..NodePortAddresses::default()
-                },
-                ..Rules::default()
+                node_name: node_name(&settings.hostname_override)?,
+                cluster_cidrs: settings.cluster_cidrs().map_err(located)?,
+                pod_detection: pod_detection.clone(),
+                masquerade_all: settings.masquerade_all(),
+                node_port_addresses: settings.node_port_addresses().map_err(located)?,
+                api_servers: Vec::new(),
             },
+            node_ip: Some(settings.bind_address().map_err(located)?)
+                .filter(|ip| !ip.is_unspecified()),
             devices: devices::Options {
                 xdp: flags.xdp.clone(),
                 has_fast_path: fast_path != FastPath::OFF,
                 prefer_clsact: flags.prefer_clsact,
-                ..devices::Options::default()
+                pod_detection,
             },
             fast_path,
-            timeouts: Timeouts::default(),
             max_flows: match flags.max_flows {
                 Some(flows) => flows,
                 None => flows_for(nix::sys::sysinfo::sysinfo()?.ram_total()),
             },
-            health_address: (Ipv4Addr::UNSPECIFIED, 10256).into(),
-            verbosity: flags.v,
+            conntrack: settings.conntrack,
+            oom_score_adj: settings.oom_score_adj,
+            health_address,
+            metrics_address,
+            must_bind: settings.bind_address_hard_fail,
+            patience: settings.sync_period().saturating_mul(2),
+            mode: settings.mode,
+            effective,
+            logging: settings.logging,
+            notes: values.notes,
         })
     }
+}
+
+fn source(flags: &Flags, settings: &Meaningful) -> Result<Source> {
+    if let Some(folder) = &flags.manifests {
+        fs::read_dir(folder).with_context(|| format!("--manifests {}", folder.display()))?;
+        return Ok(Source::Manifests(folder.clone()));
+    }
+    let kubeconfig = Some(&settings.client_connection.kubeconfig).filter(|path| !path.is_empty());
+    let master = flags.master.as_deref().filter(|url| !url.is_empty());
+    Ok(Source::Api {
+        kubeconfig: kubeconfig.map(PathBuf::from),
+        master: master.map(server_url).transpose()?,
+    })
+}
+
+/// A bare host is reached by TLS.
+fn server_url(text: &str) -> Result<Uri> {
+    let scheme = if text.contains("://") { "" } else { "https://" };
+    let url = format!("{scheme}{text}").parse().ok();
+    url.filter(|url: &Uri| matches!(url.scheme_str(), Some("http" | "https")))
+        .with_context(|| format!("--master: {text:?} is not an HTTP or HTTPS URL"))
+}
+
+fn node_name(given: &str) -> Result<String> {
+    let name = match given {
+        "" => nix::unistd::gethostname()?.to_string_lossy().into_owned(),
+        name => name.to_owned(),
+    };
+    let name = name.trim().to_lowercase();
+    ensure!(
+        !name.is_empty(),
+        "--hostname-override: the node's name is blank"
+    );
+    Ok(name)
 }
 
 /// A full table then takes at most a sixty-fourth of the node's memory.
 fn flows_for(memory: u64) -> u32 {
     1 << (memory / (32 << 10)).max(1).ilog2().clamp(16, 21)
-}
-
-fn read(path: &Path) -> Result<(File, Vec<ipnet::IpNet>)> {
-    let documents = document::read(path)?;
-    let is_ours =
-        |document: &&document::Document| document.text("kind") == Some("KubeProxyConfiguration");
-    let Some(document) = documents.iter().find(is_ours) else {
-        bail!("it has no document of kind KubeProxyConfiguration");
-    };
-    let located =
-        |problem: Problem| anyhow!("line {}: {problem}", document.line_of(&problem.field));
-    let file: File = document.decode().map_err(located)?;
-    let cidrs = file
-        .cluster_cidr
-        .split_terminator(',')
-        .map(parse_cidr)
-        .collect::<Result<_, _>>();
-    let cidrs = cidrs.map_err(|cause| located(Problem::new("clusterCIDR", cause)))?;
-    Ok((file, cidrs))
 }

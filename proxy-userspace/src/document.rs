@@ -18,10 +18,11 @@ const DEEPEST_NESTING: usize = 64;
 const MOST_REPLAYED: usize = 100_000;
 
 /// One document of a file, or a part of one.
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(transparent)]
 pub struct Document(Spanned<Tree>);
 
+#[derive(Clone)]
 enum Tree {
     Scalar(Value),
     List(Vec<Document>),
@@ -99,10 +100,22 @@ impl Document {
     }
 
     pub fn text(&self, field: &str) -> Option<&str> {
-        match &self.get(field)?.0.value {
+        self.get(field)?.as_text()
+    }
+
+    pub fn as_text(&self) -> Option<&str> {
+        match &self.0.value {
             Tree::Scalar(value) => value.as_str(),
             _ => None,
         }
+    }
+
+    pub fn fields(&self) -> impl Iterator<Item = (&String, &Self)> {
+        let fields = match &self.0.value {
+            Tree::Map(fields) => Some(fields),
+            _ => None,
+        };
+        fields.into_iter().flatten()
     }
 
     pub fn items(&self) -> &[Self] {
@@ -128,7 +141,7 @@ impl Document {
             .map_err(|error| Problem::new(error.path(), error.inner()))
     }
 
-    fn to_value(&self) -> Value {
+    pub fn to_value(&self) -> Value {
         match &self.0.value {
             Tree::Scalar(value) => value.clone(),
             Tree::List(items) => items.iter().map(Self::to_value).collect(),

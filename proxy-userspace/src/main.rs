@@ -15,13 +15,15 @@ mod document;
 mod health;
 mod inspect;
 mod kernel;
+mod logging;
 mod model;
 mod plan;
 mod reconcile;
 mod source;
 mod sweeper;
+mod tuning;
 
-use std::{io, process::ExitCode};
+use std::{env, io, process::ExitCode};
 
 use clap::{Parser, Subcommand};
 
@@ -47,7 +49,8 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let result = match Cli::parse().command {
+    let result = match Cli::parse_from(config::with_subcommand(env::args_os())).command {
+        Command::Run(flags) if flags.cleanup => cleanup::run(),
         Command::Run(flags) => agent::run(&flags),
         Command::Inspect(command) => command.run(&mut io::stdout().lock()),
         Command::Cleanup => cleanup::run(),

@@ -243,6 +243,9 @@ fn configuration(proxy: Proxy, store: &Store) -> Value {
         "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
         "kind": "KubeProxyConfiguration",
         "clusterCIDR": PODS.to_string(),
+        // Both defaults would change settings of the real machine.
+        "conntrack": { "maxPerCore": 0 },
+        "oomScoreAdj": 0,
     });
     if let Some(kubeconfig) = store.kubeconfig() {
         config["clientConnection"] = json!({ "kubeconfig": kubeconfig });
@@ -250,9 +253,6 @@ fn configuration(proxy: Proxy, store: &Store) -> Value {
     if let Proxy::KubeProxy(mode) = proxy {
         config["mode"] = mode.name().into();
         config[mode.name()] = json!({ "minSyncPeriod": "1ms" });
-        // Both defaults would change settings of the real machine.
-        config["conntrack"] = json!({ "maxPerCore": 0 });
-        config["oomScoreAdj"] = 0.into();
     }
     config
 }

@@ -22,6 +22,7 @@ const RETRY: Duration = Duration::from_secs(1);
 
 pub async fn run(
     rules: Rules,
+    node_ip: Option<IpAddr>,
     mut changes: mpsc::Receiver<Change>,
     mut addresses: watch::Receiver<BTreeSet<IpAddr>>,
     maps: Arc<Maps>,
@@ -35,7 +36,7 @@ pub async fn run(
     loop {
         // A node whose Node is deleted goes on as it was.
         if let Some(current) = cluster.node() {
-            node.clone_from(current);
+            node = current.clone().with_primary(node_ip);
         }
         let surroundings = Surroundings::new(
             &rules,

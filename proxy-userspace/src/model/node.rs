@@ -25,6 +25,17 @@ pub struct Node {
     pub is_draining: bool,
 }
 
+impl Node {
+    /// Puts `ip` in the place of the primary address of its family.
+    pub fn with_primary(mut self, ip: Option<IpAddr>) -> Self {
+        if let Some(ip) = ip {
+            self.ips.retain(|other| other.is_ipv4() != ip.is_ipv4());
+            self.ips.insert(0, ip);
+        }
+        self
+    }
+}
+
 #[derive(Clone, Debug, Deserialize)]
 pub struct NodeObject {
     #[serde(deserialize_with = "lean_metadata")]

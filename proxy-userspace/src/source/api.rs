@@ -6,6 +6,7 @@ use std::{
 
 use anyhow::{Context as _, Result};
 use futures::StreamExt as _;
+use hyper::Uri;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::{
     Api, Client, Resource,
@@ -30,16 +31,29 @@ const WATCH_SECONDS: u32 = 40;
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
 
-/// With no kubeconfig, the pod's service account.
-pub async fn configure(kubeconfig: Option<&Path>) -> Result<kube::Config> {
+/// With neither a kubeconfig nor a `master`, the pod's service account.
+pub async fn configure(kubeconfig: Option<&Path>, master: Option<Uri>) -> Result<kube::Config> {
     let Some(path) = kubeconfig else {
-        return kube::Config::incluster().context(
-            "no kubeconfig is given, and there are no in-cluster credentials: \
-             set clientConnection.kubeconfig in --config, or use --manifests",
-        );
+        return master
+            .map(kube::Config::new)
+            .map_or_else(kube::Config::incluster, Ok)
+            .context(
+                "no kubeconfig is given, and there are no in-cluster credentials: \
+             set --kubeconfig, or clientConnection.kubeconfig in --config, or use --manifests",
+            );
     };
     let read = async {
-        let file = Kubeconfig::read_from(path)?;
+        let mut file = Kubeconfig::read_from(path)?;
+        // Before it is loaded, since the file then need not name a server.
+        if let Some(master) = master {
+            for cluster in file
+                .clusters
+                .iter_mut()
+                .flat_map(|named| &mut named.cluster)
+            {
+                cluster.server = Some(master.to_string());
+            }
+        }
         kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await
     };
     read.await

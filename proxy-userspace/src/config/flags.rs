@@ -1,0 +1,175 @@
+//! The agent's command line: Sluice's own flags, and kube-proxy's as pflag reads them.
+
+use std::{
+    collections::BTreeMap,
+    ffi::OsString,
+    path::{Path, PathBuf},
+};
+
+use clap::{
+    Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, ValueEnum,
+    builder::BoolishValueParser,
+};
+
+use super::settings::{Kind, SETTINGS, Setting};
+
+#[derive(Args)]
+#[command(
+    args_override_self = true,
+    mut_arg("cleanup", switch),
+    mut_arg("init_only", switch)
+)]
+pub struct Flags {
+    /// A KubeProxyConfiguration, or a ConfigMap that holds one. It takes the place of
+    /// kube-proxy's flags, but for --hostname-override and those for logging
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<OsString>,
+    /// The API server's URL, in place of the kubeconfig's
+    #[arg(long, value_name = "URL")]
+    pub master: Option<String>,
+    /// Read Services, EndpointSlices and the Node from this folder, not from an API server
+    #[arg(long, value_name = "DIR")]
+    pub manifests: Option<PathBuf>,
+    /// Which flows skip netfilter
+    #[arg(long, value_enum, default_value_t)]
+    pub fast_path: FastPathFlag,
+    /// Run the shortcut for transit traffic in native XDP on these devices
+    #[arg(long, value_name = "DEV", value_delimiter = ',')]
+    pub xdp: Vec<String>,
+    /// Room for confirmed flows [default: by the node's memory]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(16..=1 << 24))]
+    pub max_flows: Option<u32>,
+    /// Attach as on a kernel without TCX. For tests.
+    #[arg(long, hide = true)]
+    pub prefer_clsact: bool,
+
+    /// Do what `sluice cleanup` does, and end
+    #[arg(long, value_parser = BoolishValueParser::new())]
+    pub cleanup: bool,
+    /// Set the conntrack sysctls, and end
+    #[arg(long, value_parser = BoolishValueParser::new())]
+    pub init_only: bool,
+    /// Write the configuration with its defaults to this file, and end
+    #[arg(long, value_name = "FILE")]
+    pub write_config_to: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    pub healthz_port: Option<u16>,
+    #[arg(long, hide = true)]
+    pub metrics_port: Option<u16>,
+    /// kube-proxy has these from a library, and does not read them either.
+    #[arg(long = "boot-id-file", alias = "machine-id-file", hide = true)]
+    _id_files: Option<OsString>,
+    #[command(flatten)]
+    pub settings: SettingFlags,
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub enum FastPathFlag {
+    /// None
+    #[default]
+    Off,
+    /// All that can, from their first packet. For nodes with no NetworkPolicy or firewall
+    All,
+}
+
+/// Makes kube-proxy's command line one of `sluice run`. `--a_b` is `--a-b` there, too.
+pub fn with_subcommand(arguments: impl IntoIterator<Item = OsString>) -> Vec<OsString> {
+    let mut arguments: Vec<_> = arguments.into_iter().map(with_hyphens).collect();
+    let is_kube_proxys = match arguments.as_slice() {
+        [] => false,
+        [program] => Path::new(program).ends_with("kube-proxy"),
+        [_, first, ..] => {
+            first.as_encoded_bytes().starts_with(b"-")
+                && !matches!(first.to_str(), Some("-h" | "--help" | "-V" | "--version"))
+        }
+    };
+    if is_kube_proxys {
+        arguments.insert(1, "run".into());
+    }
+    arguments
+}
+
+fn with_hyphens(argument: OsString) -> OsString {
+    let Some(flag) = argument.to_str().filter(|text| text.starts_with("--")) else {
+        return argument;
+    };
+    let (name, value) = flag.split_at(flag.find('=').unwrap_or(flag.len()));
+    (name.replace('_', "-") + value).into()
+}
+
+/// Takes `--flag` and `--flag=false`, but never the next argument.
+fn switch(argument: Arg) -> Arg {
+    argument
+        .value_name("BOOL")
+        .num_args(0..=1)
+        .require_equals(true)
+        .default_missing_value("true")
+        .hide_possible_values(true)
+}
+
+/// The text of each flag of [`SETTINGS`] that was given.
+#[derive(Default)]
+pub struct SettingFlags(BTreeMap<&'static str, String>);
+
+impl SettingFlags {
+    pub fn of(&self, setting: &Setting) -> Option<&str> {
+        self.0.get(setting.flag?).map(String::as_str)
+    }
+}
+
+fn argument(flag: &'static str, setting: &Setting) -> Arg {
+    let argument = Arg::new(flag)
+        .long(flag)
+        .short((flag == "v").then_some('v'));
+    let takes = |name| argument.clone().value_name(name).allow_hyphen_values(true);
+    let argument = match setting.kind {
+        Kind::Switch(_) => switch(argument),
+        Kind::List | Kind::Gates => takes("LIST").action(ArgAction::Append),
+        Kind::Integer(..) | Kind::Number(_) => takes("N"),
+        Kind::Period(_) | Kind::Timeout(_) => takes("DURATION"),
+        Kind::Text(_) | Kind::Choice(_) | Kind::Any => takes("TEXT"),
+    };
+    let Some(meaning) = setting.meaning else {
+        return argument.hide(true);
+    };
+    let help = match setting.kind {
+        Kind::Choice(choices) => format!("{meaning} [{}]", choices.join(", ")),
+        Kind::Switch(false) | Kind::Text("") | Kind::List => meaning.to_owned(),
+        kind => format!("{meaning} [default: {}]", kind.default()).replace('"', ""),
+    };
+    argument.help(help).help_heading("kube-proxy's settings")
+}
+
+impl Args for SettingFlags {
+    fn augment_args(command: Command) -> Command {
+        SETTINGS.iter().fold(command, |command, setting| {
+            // Some flags set a field in more than one mode's block.
+            let is_new = |flag: &&str| command.get_arguments().all(|arg| arg.get_id() != flag);
+            match setting.flag.filter(is_new) {
+                Some(flag) => command.arg(argument(flag, setting)),
+                None => command,
+            }
+        })
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for SettingFlags {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let mut flags = Self::default();
+        flags.update_from_arg_matches(matches).map(|()| flags)
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        for flag in SETTINGS.iter().filter_map(|setting| setting.flag) {
+            if let Some(texts) = matches.get_many::<String>(flag) {
+                self.0
+                    .insert(flag, texts.cloned().collect::<Vec<_>>().join(","));
+            }
+        }
+        Ok(())
+    }
+}
