@@ -21,6 +21,8 @@ use crate::{
     skb::Skb,
 };
 
+const LEAST_IPV6_MTU: u32 = 1280;
+
 #[inline(always)]
 pub fn decide(skb: Skb, cx: &mut Context) -> Exit {
     match serve(skb, cx) {
@@ -161,6 +163,10 @@ fn from_host(skb: Skb, cx: &mut Context, flow: &mut Flow) -> Result<Exit, Exit> 
     } else if cx.packet.wire_length <= cx.hop.mtu {
         Ok(exit)
     } else {
+        // For an address of its own, the host learns only an MTU below that of the address's device.
+        if skb.device() == LOOPBACK {
+            cx.hop.mtu = cx.hop.mtu.min(LEAST_IPV6_MTU);
+        }
         Err(Exit::Stop(Counter::TooBig))
     }
 }

@@ -154,11 +154,12 @@ fn stray(skb: Skb, cx: &mut Context) -> Exit {
 #[inline(always)]
 fn unmatched(skb: Skb, cx: &mut Context, is_bridged: bool) -> Exit {
     let role = role_of(&cx.packet.tuple.destination);
+    let is_orphan = cx.packet.kind == Kind::Portless && cx.packet.ip.part == Part::LaterFragment;
     if is_bridged || role.is_empty() {
         Exit::Untouched
     } else if cx.packet.kind == Kind::Transport && role.contains(AddressRole::CLUSTER_IP) {
         Exit::Stop(Counter::UnknownPort)
-    } else if cx.packet.ip.part == Part::LaterFragment && role.contains(AddressRole::CLUSTER_IP) {
+    } else if is_orphan && (role.contains(AddressRole::CLUSTER_IP) || would_loop(skb, cx, role)) {
         Exit::Stop(Counter::FragmentOutOfOrder)
     } else if would_loop(skb, cx, role) {
         Exit::Stop(Counter::RoutingLoop)

@@ -64,7 +64,12 @@ impl Query {
         };
         *self = Self {
             family: if is_v4 { AF_INET } else { AF_INET6 },
-            protocol: tuple.protocol,
+            // The host has rules by protocol and port that lead to these programs, not onward.
+            protocol: if from == LOOPBACK {
+                Protocol::default()
+            } else {
+                tuple.protocol
+            },
             source_port: Be16::new(tuple.source_port),
             destination_port: Be16::new(tuple.destination_port),
             length,

@@ -5,7 +5,7 @@ use std::{fs, path::Path};
 use anyhow::{Context as _, Result};
 
 use crate::{
-    devices::attach,
+    devices::{attach, on_link::OnLink},
     kernel::pins::{self, Lock},
 };
 
@@ -20,6 +20,16 @@ pub fn run() -> Result<()> {
     for device in &nix::net::if_::if_nameindex().context("listing devices")? {
         attach::detach_filters(&device.name().to_string_lossy());
     }
-    // A link detaches when its last pin goes.
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_io()
+        .build()?;
+    runtime.block_on(async {
+        let (connection, netlink, _) = rtnetlink::new_connection()?;
+        tokio::spawn(connection);
+        OnLink::default().install(&netlink).await
+    })?;
+    for link in fs::read_dir(pins::links())? {
+        pins::remove_link(&link?.path())?;
+    }
     fs::remove_dir_all(pins::ROOT).with_context(|| format!("removing {}", pins::ROOT))
 }

@@ -4,6 +4,7 @@
 
 pub mod attach;
 mod links;
+pub mod on_link;
 mod placement;
 
 use std::{
@@ -15,8 +16,9 @@ use std::{
 
 use anyhow::Result;
 use proxy_common::{
+    net::Socket,
     node::{Attachment, Device},
-    service::Text,
+    service::{Frontend, FrontendKind, Text},
 };
 use tokio::sync::{oneshot, watch};
 use tracing::{debug, warn};
@@ -24,6 +26,7 @@ use tracing::{debug, warn};
 use self::{
     attach::Attacher,
     links::{Network, Watcher},
+    on_link::OnLink,
     placement::Placement,
 };
 use crate::{
@@ -48,6 +51,9 @@ pub struct Devices {
     attacher: Attacher,
     written: BTreeMap<u32, Device>,
     attached: BTreeMap<u32, (Placement, Attachment)>,
+    /// The LoadBalancer IPs and externalIPs, with their ports.
+    external: Vec<Socket>,
+    on_link: Option<OnLink>,
 }
 
 impl Devices {
@@ -56,6 +62,8 @@ impl Devices {
             attacher: Attacher::new(programs, options.prefer_clsact),
             written: maps.devices.entries()?,
             attached: BTreeMap::new(),
+            external: external_frontends(&maps)?,
+            on_link: None,
             options,
             maps,
         })
@@ -79,7 +87,7 @@ impl Devices {
             }
         }
         let mut covered = Some(covered);
-        let mut is_complete = false;
+        let (mut is_complete, mut has_new_frontends) = (false, false);
         loop {
             let news = watcher.take_news();
             if news.devices || !is_complete {
@@ -88,6 +96,10 @@ impl Devices {
                 addresses.send_if_modified(|known| std::mem::replace(known, local) != *known);
                 is_complete = self.cover(&watcher.network)?;
             }
+            if news.devices || has_new_frontends {
+                self.route_on_link(&watcher).await;
+                has_new_frontends = false;
+            }
             if news.routes || news.devices {
                 self.maps.new_epoch()?;
             }
@@ -95,7 +107,12 @@ impl Devices {
                 let _ = covered.send(());
             }
             tokio::select! {
+                biased;
                 received = watcher.receive() => watcher.apply(received?).await?,
+                () = self.maps.frontends_changed.notified() => {
+                    self.external = external_frontends(&self.maps)?;
+                    has_new_frontends = true;
+                }
                 () = tokio::time::sleep(RETRY), if !is_complete => {}
             }
         }
@@ -130,6 +147,17 @@ impl Devices {
             self.written.remove(&index);
         }
         Ok(is_complete)
+    }
+
+    async fn route_on_link(&mut self, watcher: &Watcher) {
+        let wanted = OnLink::among(&self.external, &watcher.network);
+        if self.on_link.as_ref() != Some(&wanted) {
+            let installed = wanted.install(&watcher.requests).await;
+            if let Err(error) = &installed {
+                warn!("the host may not reach frontends in its own subnets: {error:#}");
+            }
+            self.on_link = installed.is_ok().then_some(wanted);
+        }
     }
 
     fn describe(&mut self, index: u32, device: Device) -> Result<()> {
@@ -182,4 +210,13 @@ impl Devices {
         }
         Ok(tc.is_ok())
     }
+}
+
+fn external_frontends(maps: &Maps) -> Result<Vec<Socket>> {
+    let frontends: Vec<(Socket, Frontend)> = maps.frontends.entries()?;
+    let kinds = [FrontendKind::LOAD_BALANCER, FrontendKind::EXTERNAL_IP];
+    let external = frontends
+        .iter()
+        .filter(|(_, frontend)| kinds.contains(&frontend.kind));
+    Ok(external.map(|(socket, _)| *socket).collect())
 }

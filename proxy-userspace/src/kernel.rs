@@ -3,6 +3,7 @@
 pub mod maps;
 pub mod pins;
 pub mod programs;
+mod syscall;
 pub mod table;
 
 use nix::time::ClockId;

@@ -5,12 +5,16 @@
 
 mod agent;
 mod balancing;
+mod bytecode;
 mod firewall;
 mod flows;
 mod hairpin;
+mod host;
+mod inspection;
 mod instruments;
 mod links;
 mod manifests;
+mod packets;
 mod reachability;
 mod refusal;
 mod survey;
@@ -22,6 +26,10 @@ fn main() -> std::process::ExitCode {
         balancing::scenarios(),
         refusal::scenarios(),
         hairpin::scenarios(),
+        host::scenarios(),
+        bytecode::scenarios(),
+        inspection::scenarios(),
+        packets::scenarios(),
         firewall::scenarios(),
         flows::scenarios(),
         links::scenarios(),

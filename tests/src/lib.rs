@@ -35,6 +35,7 @@ pub use topology::{
     node::{Node, UPLINK},
     pod::Pod,
     router::Router,
+    tunnel::Tunnel,
 };
 pub use traffic::{
     Protocol,

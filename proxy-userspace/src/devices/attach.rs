@@ -59,7 +59,7 @@ impl Attacher {
                 Some(program) => self
                     .attach_tc(program, device, hook, &pin)
                     .with_context(|| format!("attaching to {hook_name}"))?,
-                None if self.use_tcx && pin.exists() => pins::remove(&pin)?,
+                None if self.use_tcx && pin.exists() => pins::remove_link(&pin)?,
                 None => detach_clsact(device, hook),
             }
         }
@@ -84,7 +84,7 @@ impl Attacher {
             if let Some(id) = replaced {
                 return Ok(program.take_link(id).map(drop)?);
             }
-            pins::remove(pin)?;
+            pins::remove_link(pin)?;
             match program.attach_with_options(
                 device,
                 hook,
@@ -101,8 +101,8 @@ impl Attacher {
     pub fn place_xdp(&mut self, index: u32, device: &str, xdp: Xdp) -> Result<Hooks> {
         let pin = pin(index, "xdp");
         let placed = match xdp {
-            Xdp::NotAsked => return pins::remove(&pin).map(|()| Hooks::empty()),
-            Xdp::Pointless(reason) => pins::remove(&pin).and(Err(anyhow!(reason))),
+            Xdp::NotAsked => return pins::remove_link(&pin).map(|()| Hooks::empty()),
+            Xdp::Pointless(reason) => pins::remove_link(&pin).and(Err(anyhow!(reason))),
             Xdp::Wanted => self.attach_xdp(device, &pin),
         };
         placed
@@ -117,7 +117,7 @@ impl Attacher {
         if let Some(id) = replaced {
             return Ok(program.take_link(id).map(drop)?);
         }
-        pins::remove(pin)?;
+        pins::remove_link(pin)?;
         let id = program
             .attach(device, XdpMode::Driver)
             .map_err(|error| match errno(&error) {
@@ -191,5 +191,5 @@ pub fn detach_filters(device: &str) {
 pub fn forget(index: u32) -> Result<()> {
     ["ingress", "egress", "xdp"]
         .into_iter()
-        .try_for_each(|hook| pins::remove(&pin(index, hook)))
+        .try_for_each(|hook| pins::remove_link(&pin(index, hook)))
 }

@@ -77,7 +77,7 @@ pub struct Watcher {
     news: News,
     neighbours: HashMap<(u32, IpAddr), Vec<u8>>,
     events: UnboundedReceiver<(NetlinkMessage<Message>, SocketAddr)>,
-    requests: Handle,
+    pub requests: Handle,
 }
 
 impl Watcher {

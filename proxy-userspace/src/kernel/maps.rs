@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    sync::{Mutex, PoisonError},
+    sync::{Arc, Mutex, PoisonError},
 };
 
 use anyhow::{Context as _, Result, bail, ensure};
@@ -18,6 +18,7 @@ use proxy_common::{
         Affinity, EndpointState, Frontend, Member, Range, Service, ServiceId, ServiceName, Slot,
     },
 };
+use tokio::sync::Notify;
 
 use super::{
     pins,
@@ -28,6 +29,8 @@ macro_rules! maps {
     ($($name:ident: $key:ty => $value:ty,)+) => {
         pub struct Maps {
             $(pub $name: Table<$key, $value>,)+
+            /// Signalled on each write by the reconciler.
+            pub frontends_changed: Arc<Notify>,
             /// Two threads change the settings, each by reading and writing them whole.
             settings: Mutex<Table<u32, Settings>>,
             counters: PerCpuArray<MapData, u64>,
@@ -42,6 +45,7 @@ macro_rules! maps {
                 let counters = MapData::from_pin(pins::maps().join("counters"))?;
                 Ok(Self {
                     $($name: Table::open(stringify!($name))?,)+
+                    frontends_changed: Arc::default(),
                     settings: Mutex::new(Table::open("settings")?),
                     counters: Map::PerCpuArray(counters).try_into()?,
                 })

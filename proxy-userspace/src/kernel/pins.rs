@@ -36,6 +36,13 @@ pub fn remove(path: &Path) -> Result<()> {
     }
 }
 
+/// Detaches and unpins the link at `path`, if there is one.
+pub fn remove_link(path: &Path) -> Result<()> {
+    // Unpinning detaches it in any case.
+    let _ = super::syscall::detach_link(path);
+    remove(path)
+}
+
 /// The right to change the pins. The kernel takes it back when the process ends, however it ends.
 pub struct Lock {
     _folder: File,

@@ -4,7 +4,6 @@
 //! are. Batch reads walk buckets instead, and aya has none, so this makes the calls itself.
 
 use std::{
-    io,
     marker::PhantomData,
     os::fd::{AsFd as _, AsRawFd as _},
     ptr,
@@ -19,7 +18,7 @@ use aya::maps::{
 use bytemuck::Pod;
 use nix::libc;
 
-use super::pins;
+use super::{pins, syscall::{address, bpf}};
 
 const LOOKUP: libc::c_int = 1;
 const UPDATE: libc::c_int = 2;
@@ -47,33 +46,6 @@ struct BatchArguments {
     count: u32,
     map: i32,
     flags: [u64; 2],
-}
-
-const _: () = assert!(
-    size_of::<usize>() == size_of::<u64>(),
-    "bpf(2) takes 64-bit addresses"
-);
-
-/// # Safety
-///
-/// `arguments` must be `command`'s, and every address in it valid for what `command` does there.
-unsafe fn bpf<T>(command: libc::c_int, arguments: &mut T) -> io::Result<()> {
-    // SAFETY: As the caller promises.
-    match unsafe {
-        libc::syscall(
-            libc::SYS_bpf,
-            command,
-            ptr::from_mut(arguments),
-            size_of::<T>(),
-        )
-    } {
-        -1 => Err(io::Error::last_os_error()),
-        _ => Ok(()),
-    }
-}
-
-fn address<T: ?Sized>(of: *const T) -> usize {
-    of.cast::<u8>().expose_provenance()
 }
 
 /// Not for per-CPU maps, whose values have another size in user space.
@@ -130,7 +102,7 @@ impl<K: Pod, V: Pod> Table<K, V> {
         };
         // SAFETY: `open` has checked that the map's keys and values have the sizes of `K` and `V`.
         match unsafe { bpf(command, &mut arguments) } {
-            Ok(()) => Ok(true),
+            Ok(_) => Ok(true),
             Err(error) => match error.raw_os_error() {
                 Some(libc::ENOENT) => Ok(false),
                 Some(libc::E2BIG | libc::ENOSPC) => Err(anyhow!(
@@ -162,7 +134,7 @@ impl<K: Pod, V: Pod> Table<K, V> {
             };
             // SAFETY: Both buffers hold `count` entries of the map's sizes, and the cursor one key.
             let is_last = match unsafe { bpf(LOOKUP_BATCH, &mut arguments) } {
-                Ok(()) => false,
+                Ok(_) => false,
                 Err(error) if error.raw_os_error() == Some(libc::ENOENT) => true,
                 Err(error) => {
                     return Err(error).with_context(|| format!("reading map {}", self.name));

@@ -1,6 +1,6 @@
 //! A copy of a map that records a change only once the kernel has accepted it.
 
-use std::{collections::BTreeMap, mem, ops::RangeBounds};
+use std::{collections::BTreeMap, mem, ops::RangeBounds, sync::Arc};
 
 use anyhow::Result;
 use bytemuck::Pod;
@@ -9,6 +9,7 @@ use proxy_common::{
     node::AddressRole,
     service::{EndpointState, Frontend, Member, Range, Service, ServiceId, ServiceName, Slot},
 };
+use tokio::sync::Notify;
 
 use crate::kernel::{maps::Maps, table::Table};
 
@@ -31,6 +32,19 @@ impl<K: Pod + Ord, V: Pod> Store<K, V> for Table<K, V> {
     }
 }
 
+/// A store that somebody else watches.
+struct Signalling<S>(S, Arc<Notify>);
+
+impl<K, V, S: Store<K, V>> Store<K, V> for Signalling<S> {
+    fn read(&self) -> Result<BTreeMap<K, V>> {
+        self.0.read()
+    }
+
+    fn write(&self, key: &K, value: Option<V>) -> Result<()> {
+        self.0.write(key, value).inspect(|()| self.1.notify_one())
+    }
+}
+
 /// The maps that only the reconciler writes.
 pub struct Stores {
     pub frontends: Box<dyn Store<Socket, Frontend>>,
@@ -50,7 +64,10 @@ pub struct PortStores {
 impl From<&Maps> for Stores {
     fn from(maps: &Maps) -> Self {
         Self {
-            frontends: Box::new(maps.frontends.clone()),
+            frontends: Box::new(Signalling(
+                maps.frontends.clone(),
+                maps.frontends_changed.clone(),
+            )),
             addresses: Box::new(maps.addresses.clone()),
             targets: Box::new(maps.targets.clone()),
             ports: PortStores {

@@ -4,6 +4,7 @@ pub mod network;
 pub mod node;
 pub mod pod;
 pub mod router;
+pub mod tunnel;
 
 use std::path::Path;
 

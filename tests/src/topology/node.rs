@@ -106,6 +106,16 @@ impl Node {
         serde_json::from_str(&output).with_context(|| format!("`sluice {args}` printed {output}"))
     }
 
+    /// One of the counters in `sluice status`.
+    pub fn counter(&self, name: &str) -> Result<u64> {
+        let status = self.sluice_json("status")?;
+        let mut counters = status["counters"].as_array().into_iter().flatten();
+        let counter = counters.find(|counter| counter["name"] == name);
+        counter
+            .and_then(|counter| counter["count"].as_u64())
+            .with_context(|| format!("no counter {name}"))
+    }
+
     /// The Node object.
     pub fn object(&self) -> Value {
         let cidrs = Family::BOTH.map(|family| self.pods.get(family).to_string());

@@ -1,0 +1,207 @@
+//! What an operator sees of the maps, and what `sluice cleanup` leaves.
+
+use anyhow::{Context, Result, ensure};
+use lab::{Frontend, Lab, Protocol, Proxy, Scenario, Shape, TARGET_PORT, UPLINK};
+use serde_json::{Value, json};
+
+use crate::survey::all_reach;
+
+pub fn scenarios() -> Vec<Scenario> {
+    fn once(shape: Shape) -> bool {
+        shape.proxy == Proxy::SLUICE_XDP
+    }
+    let scenarios = [
+        Scenario::new(commands_show_the_maps_with_no_agent),
+        Scenario::new(bpftool_prints_named_fields).in_one_family(),
+        Scenario::new(xdp_carries_transit_traffic),
+        Scenario::new(device_that_refuses_xdp_stays_on_tc)
+            .in_one_family()
+            .spoils_cluster(),
+        Scenario::new(second_agent_is_refused).in_one_family(),
+        Scenario::new(clsact_serves_and_cleanup_removes_it)
+            .in_one_family()
+            .spoils_cluster(),
+    ];
+    scenarios
+        .map(|scenario| scenario.on_manifests().only(once))
+        .into()
+}
+
+fn equal(found: &Value, expected: &Value) -> Result<()> {
+    ensure!(found == expected, "{found:#}, instead of {expected:#}");
+    Ok(())
+}
+
+fn commands_show_the_maps_with_no_agent(lab: &Lab) -> Result<()> {
+    let (node, client, backend) = (
+        lab.node(0),
+        lab.add_pod("client", 0)?,
+        lab.add_pod("backend", 0)?,
+    );
+    let web = lab.publish(lab.service("web").backends(&[&backend]))?;
+    let (vip, mut connection) = (web.cluster_ip(), client.connect(web.cluster_ip())?);
+    connection.ask()?.answer()?;
+    equal(&node.sluice_json("status")?["agentRunning"], &json!(true))?;
+    node.agent.kill()?;
+
+    equal(&node.sluice_json("status")?["agentRunning"], &json!(false))?;
+    equal(
+        &node.sluice_json("services --service default/web --protocol udp")?,
+        &json!([{
+            "service": "default/web", "portName": "udp", "kind": "ClusterIP", "address": vip.ip(), "port": 80,
+            "protocol": "UDP", "trafficPolicy": "Cluster", "affinitySeconds": null, "backends": 1,
+        }]),
+    )?;
+    equal(
+        &node.sluice_json("backends --service web --protocol tcp")?,
+        &json!([{
+            "service": "default/web", "portName": "tcp", "address": backend.address(lab.family), "port": TARGET_PORT,
+            "protocol": "TCP", "local": true, "conditions": ["ready", "serving"], "eligibleFor": ["Cluster"],
+        }]),
+    )?;
+    let (flows, source) = (
+        node.sluice_json(&format!("flows --address {}", vip.ip()))?,
+        connection.local_address()?,
+    );
+    equal(
+        &flows,
+        &json!([{
+            "service": "default/web", "portName": "tcp", "protocol": "TCP", "client": source, "frontend": vip,
+            "backend": backend.endpoint(lab.family), "source": source, "state": "open", "path": "shortcut",
+            "idleSeconds": flows[0]["idleSeconds"].as_u64().context("no idle time")?,
+        }]),
+    )?;
+    equal(&node.sluice_json("services --namespace other")?, &json!([]))?;
+
+    let table = node.sluice("services --service web --protocol tcp")?;
+    let cells: Vec<_> = table
+        .lines()
+        .skip(1)
+        .flat_map(str::split_whitespace)
+        .collect();
+    equal(
+        &json!(cells),
+        &json!([
+            "default/web:tcp",
+            "ClusterIP",
+            vip,
+            "TCP",
+            "Cluster",
+            "-",
+            "1"
+        ]),
+    )
+}
+
+fn bpftool_prints_named_fields(lab: &Lab) -> Result<()> {
+    let backend = lab.add_pod("backend", 0)?;
+    let web = lab.publish(lab.service("web").backends(&[&backend]))?;
+    let _connection = backend.connect(web.cluster_ip())?;
+    for (map, field) in [
+        ("frontends", r#""port": 80,"#),
+        ("services", r#""cluster_set": 1,"#),
+        ("service_names", r#""namespace""#),
+        ("backends", r#""port": 8080,"#),
+        ("flows", r#""backend_port": 8080,"#),
+    ] {
+        let dump = lab.node(0).run(&format!(
+            "bpftool map dump pinned /sys/fs/bpf/sluice/maps/{map}"
+        ))?;
+        ensure!(dump.contains(field), "{map} has no {field}: {dump}");
+    }
+    Ok(())
+}
+
+fn xdp_carries_transit_traffic(lab: &Lab) -> Result<()> {
+    let web = lab.publish(
+        lab.service("web")
+            .exposed()
+            .backends(&[&lab.outside_server]),
+    )?;
+    let before = lab.node(0).counter("shortcut_xdp")?;
+    let mut connection = lab.outside_client.connect(web.at(Frontend::NodePort(0)))?;
+    for _ in 0..100 {
+        connection.ask()?.answered_by(&lab.outside_server)?;
+    }
+    let carried = lab.node(0).counter("shortcut_xdp")? - before;
+    ensure!(carried >= 150, "XDP carried {carried} of 200 packets");
+    Ok(())
+}
+
+fn device(lab: &Lab, name: &str) -> Result<Value> {
+    let status = lab.node(0).sluice_json("status")?;
+    let mut devices = status["devices"].as_array().into_iter().flatten();
+    devices
+        .find(|device| device["name"] == name)
+        .cloned()
+        .with_context(|| format!("no {name} in {status:#}"))
+}
+
+fn device_that_refuses_xdp_stays_on_tc(lab: &Lab) -> Result<()> {
+    let node = lab.node(0);
+    node.agent.stop()?;
+    node.ip(&format!(
+        "link add overlay type vxlan id 9 dev {UPLINK} dstport 4789"
+    ))?;
+    node.agent.start_with(&["--xdp=overlay"])?;
+
+    let (refused, accepted) = (device(lab, "overlay")?, device(lab, UPLINK)?);
+    equal(
+        &refused["problem"],
+        &json!("no XDP, so it stays on TC: its driver has no native XDP"),
+    )?;
+    equal(&accepted["hooks"], &json!([refused["hooks"][0], "xdp"]))
+}
+
+fn second_agent_is_refused(lab: &Lab) -> Result<()> {
+    for command in [
+        "cleanup".to_owned(),
+        format!("run --manifests {}", lab.manifests()?.display()),
+    ] {
+        let error = lab
+            .node(0)
+            .sluice(&command)
+            .err()
+            .with_context(|| format!("`{command}` ran"))?;
+        ensure!(
+            format!("{error:#}").contains("agent is running"),
+            "{error:#}"
+        );
+    }
+    lab.settle()
+}
+
+fn clsact_serves_and_cleanup_removes_it(lab: &Lab) -> Result<()> {
+    let (node, pod, backend) = (
+        lab.node(0),
+        lab.add_pod("client", 0)?,
+        lab.add_pod("backend", 0)?,
+    );
+    let web = lab.publish(lab.service("web").exposed().backends(&[&backend]))?;
+    let filters = || {
+        Ok::<_, anyhow::Error>(
+            node.run(&format!("tc filter show dev {UPLINK} ingress"))?
+                .matches("name sluice")
+                .count(),
+        )
+    };
+    node.agent.stop()?;
+    node.sluice("cleanup")?;
+    pod.glance(Protocol::Udp, web.cluster_ip())?
+        .is(&lab::Outcome::TimedOut)?;
+
+    for _ in 0..2 {
+        node.agent.start_with(&["--prefer-clsact"])?;
+        all_reach(lab, &[&pod, node, &lab.outside_client], &web, &backend)?;
+        ensure!(filters()? == 1, "{} filters", filters()?);
+        node.agent.kill()?;
+    }
+    for _ in 0..2 {
+        node.sluice("cleanup")?;
+    }
+    ensure!(
+        filters()? == 0 && !node.run("ls /sys/fs/bpf")?.contains("sluice"),
+        "something is left"
+    );
+    Ok(())
+}
