@@ -157,9 +157,8 @@ impl Reconciler {
         report
     }
 
-    /// If a port cannot be written, the Service keeps the frontends that it had.
     fn install(&mut self, name: &Name, created: i64, plan: ServicePlan) -> Result<()> {
-        let ids = self.ports.install(name, &plan.ports)?;
+        let outcome = self.ports.install(name, &plan.ports);
         let old = self.footprints.remove(name).unwrap_or_default();
         let mut new = Footprint {
             addresses: plan
@@ -171,7 +170,10 @@ impl Reconciler {
             reported: old.reported,
             ..Footprint::default()
         };
-        for (port, id) in plan.ports.iter().zip(ids) {
+        for port in &plan.ports {
+            let Some(id) = self.ports.serving_id(name, &port.name) else {
+                continue;
+            };
             new.targets
                 .extend(port.endpoints.keys().map(|&socket| (socket, ())));
             new.frontends
@@ -195,7 +197,7 @@ impl Reconciler {
             new.targets.shrink_to_fit();
             self.footprints.insert(name.clone(), new);
         }
-        Ok(())
+        outcome
     }
 
     fn new_refusals(&mut self, services: BTreeSet<Name>) -> Vec<(Name, Problem)> {

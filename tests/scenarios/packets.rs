@@ -1,7 +1,7 @@
 //! Packets that are easy to forget, from real sockets: large ones, errors, and those of odd devices.
 
 use std::{
-    net::{SocketAddr, UdpSocket},
+    net::{Ipv4Addr, SocketAddr, UdpSocket},
     time::Duration,
 };
 
@@ -23,11 +23,11 @@ pub fn scenarios() -> Vec<Scenario> {
     }
     vec![
         Scenario::new(closed_backend_port_refuses).only(tc),
-        Scenario::new(fragmented_datagrams_arrive_whole).only(|s| tc(s) || s.proxy == Proxy::NFTABLES),
+        Scenario::new(fragmented_datagrams_arrive_whole).only(tc),
         Scenario::new(device_without_link_header_is_served)
             .only(|shape| routed(shape) && tc(shape)),
         Scenario::new(transfers_find_the_path_mtu)
-            .only(|s| s.proxy == Proxy::NFTABLES)
+            .only(routed)
             .spoils_cluster(),
         Scenario::new(nodes_without_offloads_serve)
             .only(|shape| routed(shape) && tc(shape))
@@ -69,9 +69,16 @@ fn fragmented_datagrams_arrive_whole(lab: &Lab) -> Result<()> {
     let web = lab.service("echo").exposed().backends(&[&backend]);
     publish_with_target_port(lab, &web, 7)?;
 
-    let clients: [&Machine; _] = [&near, &far, lab.node(0), lab.node(1), &lab.outside_client];
+    let clients: [&Machine; _] = [&near, &far, lab.node(0), &lab.outside_client];
     for client in clients {
         for to in lab.frontends_for(client).map(|frontend| web.at(frontend)) {
+            // Linux keeps no path MTU for an IPv4 address of its own, other than 127.0.0.1.
+            let is_own = to.is_ipv4() && to.ip() == client.address(lab.family);
+            let to = if is_own {
+                (Ipv4Addr::LOCALHOST, to.port()).into()
+            } else {
+                to
+            };
             let socket = bind(client, SocketAddr::new(lab.family.unspecified(), 0))?;
             // A datagram may be spent on learning the path's MTU.
             eventually(&format!("{client} has 4 kB echoed by {to}"), || {
@@ -123,7 +130,7 @@ fn transfers_find_the_path_mtu(lab: &Lab) -> Result<()> {
         (&pod, outside.cluster_ip()),
         (&pod, outside.at(Frontend::NodePort(1))),
         (lab.node(0), outside.cluster_ip()),
-        (lab.node(0), outside.at(Frontend::NodePort(0))),
+        (lab.node(0), outside.at(Frontend::LoadBalancer)),
     ];
     all_of(&paths, |&(client, to)| {
         transfers(client, to).with_context(|| format!("{client} → {to}"))

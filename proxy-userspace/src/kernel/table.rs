@@ -18,7 +18,10 @@ use aya::maps::{
 use bytemuck::Pod;
 use nix::libc;
 
-use super::{pins, syscall::{address, bpf}};
+use super::{
+    pins,
+    syscall::{address, bpf},
+};
 
 const LOOKUP: libc::c_int = 1;
 const UPDATE: libc::c_int = 2;

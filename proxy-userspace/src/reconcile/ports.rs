@@ -73,14 +73,17 @@ impl Ports {
         self.ids.keys().cloned()
     }
 
-    /// Makes `plans` the ports of `service`, and gives their IDs.
-    pub fn install(&mut self, service: &Name, plans: &[PortPlan]) -> Result<Vec<ServiceId>> {
-        let mut ids = Vec::with_capacity(plans.len());
+    /// Makes `plans` the ports of `service`, as far as the kernel takes them. A port that cannot
+    /// be written keeps the backends that it had.
+    pub fn install(&mut self, service: &Name, plans: &[PortPlan]) -> Result<()> {
+        let (mut ids, mut outcome) = (Vec::with_capacity(plans.len()), Ok(()));
         for plan in plans {
-            let id = self.id(service, &plan.name)?;
-            self.set_ranges(id, &plan.source_ranges)?;
-            self.set_backends(id, plan)?;
-            ids.push(id);
+            let written = self.ensure_id(service, &plan.name).and_then(|id| {
+                ids.push(id);
+                self.set_ranges(id, &plan.source_ranges)?;
+                self.set_backends(id, plan)
+            });
+            outcome = outcome.and(written);
         }
         let old = if ids.is_empty() {
             self.ids.remove(service)
@@ -89,21 +92,27 @@ impl Ports {
         };
         self.unused_ports
             .extend(old.into_iter().flatten().filter(|id| !ids.contains(id)));
-        Ok(ids)
+        outcome
     }
 
-    fn id(&mut self, service: &Name, port: &ServiceName) -> Result<ServiceId> {
-        let ids = self.ids.entry(service.clone()).or_default();
-        if let Some(&id) = ids
-            .iter()
-            .find(|id| self.names.entries().get(id) == Some(port))
-        {
+    /// The port's ID, if frontends may point at it.
+    pub fn serving_id(&self, service: &Name, port: &ServiceName) -> Option<ServiceId> {
+        self.id(service, port)
+            .filter(|id| self.services.entries().contains_key(id))
+    }
+
+    fn id(&self, service: &Name, port: &ServiceName) -> Option<ServiceId> {
+        let mut ids = self.ids.get(service)?.iter().copied();
+        ids.find(|id| self.names.entries().get(id) == Some(port))
+    }
+
+    fn ensure_id(&mut self, service: &Name, port: &ServiceName) -> Result<ServiceId> {
+        if let Some(id) = self.id(service, port) {
             return Ok(id);
         }
         let id = after(self.last_id);
         self.names.set(id, Some(*port))?;
         self.last_id = id;
-        ids.push(id);
         Ok(id)
     }
 
