@@ -56,7 +56,6 @@ pub struct Surroundings {
     pub tells_pods_by_device: bool,
     /// All that is known to be pods' addresses.
     pub pod_network: Vec<IpNet>,
-    pub cluster_cidrs: Vec<IpNet>,
     pub service_cidrs: Vec<IpNet>,
     pub masquerade_all: bool,
     pub api_servers: Vec<SocketAddr>,
@@ -89,7 +88,6 @@ impl Surroundings {
             pod_sources: pod_sources.cloned().unwrap_or_default(),
             tells_pods_by_device: pod_sources.is_none(),
             pod_network: [rules.cluster_cidrs.as_slice(), &node.pod_cidrs].concat(),
-            cluster_cidrs: rules.cluster_cidrs.clone(),
             service_cidrs,
             masquerade_all: rules.masquerade_all,
             api_servers: rules.api_servers.clone(),
@@ -114,18 +112,13 @@ impl Surroundings {
         endpoint.node.as_deref() == Some(&self.name)
     }
 
-    /// With no cluster CIDR, pods have addresses of the nodes' own network, and whatever runs on
-    /// a node is reached without a masquerade.
+    /// Where no range is set aside for pods, they have addresses of the nodes' own network, and
+    /// whatever runs on a node is reached without a masquerade.
     pub fn is_on_pod_network(&self, endpoint: &Endpoint) -> bool {
         let family = Family::of(endpoint.ip);
-        if self
-            .cluster_cidrs
-            .iter()
-            .any(|range| family.has(range.addr()))
-        {
-            self.pod_network
-                .iter()
-                .any(|range| range.contains(&endpoint.ip))
+        let mut ranges = self.pod_network.iter();
+        if ranges.clone().any(|range| family.has(range.addr())) {
+            ranges.any(|range| range.contains(&endpoint.ip))
         } else {
             endpoint.node.is_some()
         }
