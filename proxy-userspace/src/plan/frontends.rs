@@ -59,6 +59,9 @@ pub fn wanted(
 }
 
 /// For pods, the host and outside clients. Only a pod's address is sure to be routed back here.
+///
+/// The host picked its source for the route to the ClusterIP, and is translated after the CNI's
+/// masquerade could have mended that. So it always takes the source of the route to the backend.
 fn internal(policy: Policy, family: Family, node: &Surroundings) -> [Treatment; 3] {
     let treatment = |masquerade: bool| {
         let mut treatment = Treatment::empty();
@@ -66,8 +69,7 @@ fn internal(policy: Policy, family: Family, node: &Surroundings) -> [Treatment; 
         treatment.set(Treatment::MASQUERADE, masquerade || node.masquerade_all);
         treatment
     };
-    let others = treatment(node.can_tell_pods(family));
-    [treatment(false), others, others]
+    [false, true, node.can_tell_pods(family)].map(treatment)
 }
 
 /// For the same three. `Local` is about the balancer's traffic: from within the cluster, the
