@@ -3,13 +3,18 @@
 //! Tests are named `NETWORK::PROXY::FAMILY::SCENARIO`, and any part of a name selects them:
 //! `cargo xtask test vxlan::sluice_all::v6`. Where kube-proxy plays too, it is the reference.
 
+mod affinity;
 mod agent;
 mod balancing;
 mod bytecode;
+mod claims;
+mod endings;
 mod firewall;
 mod flows;
+mod go_betweens;
 mod hairpin;
 mod host;
+mod inbound;
 mod inspection;
 mod instruments;
 mod links;
@@ -18,6 +23,7 @@ mod packets;
 mod reachability;
 mod refusal;
 mod survey;
+mod unmatched;
 
 fn main() -> std::process::ExitCode {
     let topics = [
@@ -25,6 +31,12 @@ fn main() -> std::process::ExitCode {
         reachability::scenarios(),
         balancing::scenarios(),
         refusal::scenarios(),
+        affinity::scenarios(),
+        endings::scenarios(),
+        inbound::scenarios(),
+        unmatched::scenarios(),
+        claims::scenarios(),
+        go_betweens::scenarios(),
         hairpin::scenarios(),
         host::scenarios(),
         bytecode::scenarios(),

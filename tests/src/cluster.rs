@@ -1,6 +1,6 @@
 //! Nodes, their surroundings and their objects, put together.
 
-use std::{collections::BTreeSet, path::Path, thread};
+use std::{collections::BTreeSet, path::Path, sync::Arc, thread};
 
 use anyhow::{Context, Result, anyhow};
 use serde_json::Value;
@@ -24,7 +24,7 @@ pub enum Source {
     Manifests,
 }
 
-/// A process can have one cluster at a time.
+/// A process can have one cluster at a time, and its twins.
 pub struct Cluster {
     pub nodes: Vec<Node>,
     pub router: Router,
@@ -34,17 +34,32 @@ pub struct Cluster {
     pub outside_server: Machine,
     /// One pod on each node that has a proxy.
     witnesses: Vec<Pod>,
-    sentinels: [Sentinel; 2],
+    sentinels: Arc<[Sentinel; 2]>,
     /// The objects that the cluster came with.
     fixtures: BTreeSet<Key>,
-    store: Store,
+    store: Arc<Store>,
 }
 
 impl Cluster {
     /// Builds a node for each of `proxies`, and returns once they all serve.
     pub fn new(network: Network, proxies: &[Proxy], source: Source) -> Result<Self> {
-        let store = Store::new(source)?;
-        let router = Router::new()?;
+        let store = Arc::new(Store::new(source)?);
+        Self::build(network, proxies, Router::new()?, store, None)
+    }
+
+    /// Builds a cluster with the same names, addresses and objects as this one, but other proxies.
+    pub fn twin(&self, network: Network, proxies: &[Proxy]) -> Result<Self> {
+        let (store, sentinels) = (Arc::clone(&self.store), Arc::clone(&self.sentinels));
+        Self::build(network, proxies, Router::twin()?, store, Some(sentinels))
+    }
+
+    fn build(
+        network: Network,
+        proxies: &[Proxy],
+        router: Router,
+        store: Arc<Store>,
+        sentinels: Option<Arc<[Sentinel; 2]>>,
+    ) -> Result<Self> {
         let nodes = (0..proxies.len().try_into()?)
             .map(|index| Node::new(index, proxies, network, &router, &store))
             .collect::<Result<Vec<_>>>()?;
@@ -54,7 +69,9 @@ impl Cluster {
         let outside_server = router.outside_machine("outside-server", OUTSIDE_SERVERS)?;
         let mut cluster = Self {
             witnesses: served.map(Node::plug_witness).collect::<Result<_>>()?,
-            sentinels: Family::BOTH.map(|family| Sentinel::new(family, &outside_server)),
+            sentinels: sentinels.unwrap_or_else(|| {
+                Arc::new(Family::BOTH.map(|family| Sentinel::new(family, &outside_server)))
+            }),
             outside_client: router.outside_machine("outside-client", OUTSIDE_CLIENTS)?,
             outside_server,
             fixtures: BTreeSet::new(),
@@ -112,13 +129,19 @@ impl Cluster {
 
     /// Waits until every proxy has programmed every change made so far to Services of `family`.
     pub fn settle_in(&self, family: Family) -> Result<()> {
-        let [v4, v6] = &self.sentinels;
+        self.settle_with(&[], family)
+    }
+
+    /// Like [`Self::settle_in`], for the proxies of `twins` too.
+    pub fn settle_with(&self, twins: &[&Self], family: Family) -> Result<()> {
+        let [v4, v6] = &*self.sentinels;
         let sentinel = family.pick(v4, v6);
         // The first round may show in the middle of a sync. The second shows after its end.
         for _ in 0..2 {
             sentinel.advance(&self.store)?;
             self.witnesses
                 .iter()
+                .chain(twins.iter().flat_map(|twin| &twin.witnesses))
                 .try_for_each(|witness| sentinel.await_from(witness))?;
         }
         Ok(())
@@ -143,7 +166,7 @@ impl Cluster {
     }
 
     /// Deletes the objects that were added, and starts the agents that were stopped.
-    pub(crate) fn reset(&self) -> Result<()> {
+    pub fn reset(&self) -> Result<()> {
         for key in self.store.keys().difference(&self.fixtures) {
             self.store.delete(key)?;
         }

@@ -43,5 +43,6 @@ pub use traffic::{
     server::TARGET_PORT,
     tcp::Connection,
     udp::Datagrams,
+    volley::Flow,
 };
 pub use wait::eventually;

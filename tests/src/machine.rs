@@ -84,6 +84,11 @@ impl Machine {
         SocketAddr::new(self.address(family), TARGET_PORT)
     }
 
+    /// Starts one more server, which answers as `name` until it is dropped.
+    pub fn serve(&self, name: &str, addresses: Addresses) -> Result<Server> {
+        self.enter(|| Server::start(name, addresses))
+    }
+
     /// Runs `work` on this machine. The sockets and processes that it makes stay there.
     pub fn enter<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         on_own_thread(|| {

@@ -99,6 +99,7 @@ pub struct Agent {
     proxy: Proxy,
     node: Arc<Machine>,
     config: PathBuf,
+    defaults: Value,
     log: PathBuf,
     manifests: Option<PathBuf>,
     process: Mutex<Option<Daemon>>,
@@ -106,13 +107,15 @@ pub struct Agent {
 
 impl Agent {
     pub(crate) fn new(proxy: Proxy, node: Arc<Machine>, store: &Store) -> Result<Self> {
-        let folder = scratch(node.name())?;
+        let folder = scratch(&format!("{node}-{proxy}"))?;
         let config = folder.join("config.json");
-        fs::write(&config, configuration(proxy, store).to_string())?;
+        let defaults = configuration(proxy, store);
+        fs::write(&config, defaults.to_string())?;
         Ok(Self {
             proxy,
             node,
             config,
+            defaults,
             log: folder.join("agent.log"),
             manifests: store.manifests().map(PathBuf::from),
             process: Mutex::default(),
@@ -121,6 +124,15 @@ impl Agent {
 
     pub fn proxy(&self) -> Proxy {
         self.proxy
+    }
+
+    /// Has the next start read the lab's KubeProxyConfiguration with `fields` in place of its own.
+    pub fn configure(&self, fields: &Value) -> Result<()> {
+        let mut config = self.defaults.clone();
+        for (name, value) in fields.as_object().context("the fields are no object")? {
+            config[name] = value.clone();
+        }
+        Ok(fs::write(&self.config, config.to_string())?)
     }
 
     /// Starts the agent, and waits until it is healthy.

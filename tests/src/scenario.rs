@@ -68,6 +68,16 @@ impl Shape {
         self.is_sluice() || self.network != Network::Bridge { netfilter: false }
     }
 
+    /// Three shapes for what hardly depends on the network: each of Sluice's paths, and a referee.
+    fn is_sample(self) -> bool {
+        [
+            (Network::Bridge { netfilter: true }, Proxy::SLUICE_OFF),
+            (Network::Routed, Proxy::SLUICE_ALL),
+            (Network::Routed, Proxy::NFTABLES),
+        ]
+        .contains(&(self.network, self.proxy))
+    }
+
     /// kube-proxy is slow and never changes, so three of its shapes do for an everyday run.
     fn is_long(self) -> bool {
         let everyday = [
@@ -157,6 +167,7 @@ pub struct Scenario {
     families: &'static [Family],
     spoils_cluster: bool,
     is_long: bool,
+    is_sampled: bool,
 }
 
 impl Scenario {
@@ -171,6 +182,7 @@ impl Scenario {
             families: &Family::BOTH,
             spoils_cluster: false,
             is_long: false,
+            is_sampled: false,
         }
     }
 
@@ -211,8 +223,16 @@ impl Scenario {
         }
     }
 
+    /// Plays on a sample of its shapes, and on the rest under `--long`.
+    pub fn sampled(self) -> Self {
+        Self {
+            is_sampled: true,
+            ..self
+        }
+    }
+
     fn plays_on(self, shape: Shape, is_long_run: bool) -> bool {
-        let is_long = self.is_long || shape.is_long();
+        let is_long = self.is_long || shape.is_long() || self.is_sampled && !shape.is_sample();
         self.source == shape.source && (self.applies)(shape) && (is_long_run || !is_long)
     }
 

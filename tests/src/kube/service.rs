@@ -50,6 +50,9 @@ pub struct Service {
     port_suffix: String,
     is_exposed: bool,
     backends: Vec<(Addresses, Option<String>)>,
+    conditions: Value,
+    spec: Vec<(&'static str, Value)>,
+    balancer: Option<Value>,
 }
 
 impl Service {
@@ -65,6 +68,9 @@ impl Service {
             port_suffix: String::new(),
             is_exposed: false,
             backends: Vec::new(),
+            conditions: json!({ "ready": true, "serving": true, "terminating": false }),
+            spec: Vec::new(),
+            balancer: None,
         }
     }
 
@@ -101,12 +107,38 @@ impl Service {
         self
     }
 
+    /// Sets a field of the `spec`.
+    #[must_use]
+    pub fn with(mut self, field: &'static str, value: impl Into<Value>) -> Self {
+        self.spec.push((field, value.into()));
+        self
+    }
+
+    /// Exposes the Service, with this as its one entry of `status.loadBalancer.ingress`.
+    #[must_use]
+    pub fn balanced_by(mut self, ingress: Value) -> Self {
+        self.balancer = Some(ingress);
+        self.exposed()
+    }
+
+    /// Marks every backend as terminating.
+    #[must_use]
+    pub fn terminating(mut self, serving: bool) -> Self {
+        self.conditions = json!({ "ready": false, "serving": serving, "terminating": true });
+        self
+    }
+
     pub fn name(&self) -> &str {
         &self.name
     }
 
     pub fn cluster_ip(&self) -> SocketAddr {
         self.at(Frontend::ClusterIp)
+    }
+
+    /// The ClusterIP that the Service has, or would have, in each family.
+    pub fn cluster_ips(&self) -> Addresses {
+        CLUSTER_IPS.host(self.serial)
     }
 
     pub fn node_port(&self) -> u16 {
@@ -163,6 +195,12 @@ impl Service {
             object["spec"]["externalIPs"] = self.addresses_in(EXTERNAL_IPS).into();
             object["status"] = json!({ "loadBalancer": { "ingress": ingress } });
         }
+        if let Some(ingress) = &self.balancer {
+            object["status"]["loadBalancer"]["ingress"] = json!([ingress]);
+        }
+        for (field, value) in &self.spec {
+            object["spec"][field] = value.clone();
+        }
         object
     }
 
@@ -178,7 +216,7 @@ impl Service {
         let endpoints = self.backends.iter().map(|(addresses, node)| {
             let mut endpoint = json!({
                 "addresses": [addresses.get(family)],
-                "conditions": { "ready": true, "serving": true, "terminating": false },
+                "conditions": self.conditions,
             });
             if let Some(node) = node {
                 endpoint["nodeName"] = node.as_str().into();

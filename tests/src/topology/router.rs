@@ -1,6 +1,10 @@
 //! The router, which is also the switch of the nodes' LAN.
 
-use std::{ops::Deref, process::Command};
+use std::{
+    ops::Deref,
+    process::Command,
+    sync::atomic::{AtomicU8, Ordering},
+};
 
 use anyhow::Result;
 
@@ -19,8 +23,34 @@ const TOWARD_API: &str = "192.0.2.2";
 pub struct Router(Machine);
 
 impl Router {
-    /// Routes LoadBalancer IPs and externalIPs to the first node. It knows nothing of pods.
     pub(crate) fn new() -> Result<Self> {
+        let router = Self::unlinked()?;
+        router.link_to_api()?;
+        Ok(router)
+    }
+
+    /// Another router for the same addresses, which it hides from the API server behind its own.
+    pub(crate) fn twin() -> Result<Self> {
+        static HOST: AtomicU8 = AtomicU8::new(3);
+        let host = HOST.fetch_add(1, Ordering::Relaxed);
+        let router = Self::unlinked()?;
+        lab_ip(&format!(
+            "link add twin{host} up type veth peer name api netns {}
+             route add 192.0.2.{host} dev twin{host}",
+            router.netns(),
+        ))?;
+        router.ip(&format!(
+            "link set api up\naddress add 192.0.2.{host} peer {API_SERVER} dev api"
+        ))?;
+        router.run("iptables -t nat -A POSTROUTING -o api -j MASQUERADE")?;
+        router.run(&format!(
+            "iptables -t raw -A PREROUTING ! -s {API_SERVER} ! -d {API_SERVER} -j NOTRACK"
+        ))?;
+        Ok(router)
+    }
+
+    /// Routes LoadBalancer IPs and externalIPs to the first node. It knows nothing of pods.
+    fn unlinked() -> Result<Self> {
         let address = NODES.host(GATEWAY);
         let router = Self(Machine::new("router", address)?);
         router.sysctl(FORWARDING)?;
@@ -41,7 +71,6 @@ impl Router {
             CLUSTER_IPS.get(Family::V4),
             CLUSTER_IPS.get(Family::V6),
         ))?;
-        router.link_to_api()?;
         Ok(router)
     }
 
@@ -50,7 +79,7 @@ impl Router {
         machine.name()
     }
 
-    pub(crate) fn join_lan(&self, node: &Machine) -> Result<()> {
+    pub fn join_lan(&self, node: &Machine) -> Result<()> {
         self.wire(node, NODES)?;
         self.ip(&format!("link set {} master lan", self.port(node)))
     }

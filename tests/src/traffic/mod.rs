@@ -4,6 +4,7 @@ pub mod outcome;
 pub mod server;
 pub mod tcp;
 pub mod udp;
+pub mod volley;
 
 use std::{collections::BTreeMap, fmt, net::SocketAddr, time::Duration};
 
@@ -17,7 +18,7 @@ const PATIENCE: Duration = Duration::from_secs(3);
 /// How long a client waits for an answer that should not.
 const GLANCE: Duration = Duration::from_millis(100);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Protocol {
     Tcp,
     Udp,

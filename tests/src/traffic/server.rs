@@ -13,6 +13,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, Socket, Type};
 
 use crate::{Family, address::Addresses};
@@ -21,6 +22,8 @@ use crate::{Family, address::Addresses};
 pub const TARGET_PORT: u16 = 8080;
 
 const BACKLOG: i32 = 1024;
+/// Room for the datagrams of several volleys.
+const RECEIVE_BUFFER: usize = 2 << 20;
 
 pub struct Server {
     sockets: Vec<Socket>,
@@ -38,6 +41,7 @@ impl Server {
             let address = SocketAddr::new(addresses.get(family), TARGET_PORT);
             let (tcp, udp) = (bind(address, Type::STREAM)?, bind(address, Type::DGRAM)?);
             tcp.listen(BACKLOG)?;
+            setsockopt(&udp, sockopt::RcvBufForce, &RECEIVE_BUFFER)?;
             server.sockets.extend([tcp.try_clone()?, udp.try_clone()?]);
 
             let (tcp_name, udp_name) = (name.to_owned(), name.to_owned());

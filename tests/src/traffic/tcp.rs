@@ -2,12 +2,12 @@
 
 use std::{
     io::{self, BufRead, BufReader, Write},
-    net::{SocketAddr, TcpStream},
+    net::{Shutdown, SocketAddr, TcpStream},
     time::Duration,
 };
 
 use anyhow::{Context, Result};
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockRef, Socket, Type};
 
 use super::{
     PATIENCE,
@@ -75,6 +75,16 @@ impl Connection {
         self.send(&format!("download {size}"))?;
         read_pattern(&mut self.0, size).context("downloading")?;
         self.receive()
+    }
+
+    /// Closes, and waits until the backend has too.
+    pub fn close(mut self) -> Result<()> {
+        self.0.get_ref().shutdown(Shutdown::Write)?;
+        self.receive()?.is(&Outcome::Broken)
+    }
+
+    pub fn reset(self) -> Result<()> {
+        Ok(SockRef::from(self.0.get_ref()).set_linger(Some(Duration::ZERO))?)
     }
 
     fn send(&self, request: &str) -> io::Result<()> {
