@@ -88,5 +88,5 @@ fn stick(cx: &mut Context, id: ServiceId, service: &Service, treatment: Treatmen
         used_at: cx.now,
         padding: 0,
     };
-    let _ = AFFINITY.insert(&client, &affinity, BPF_ANY.into());
+    let _ = AFFINITY.insert(client, affinity, BPF_ANY.into());
 }

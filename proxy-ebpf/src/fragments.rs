@@ -23,7 +23,7 @@ pub fn follow(packet: &mut Packet) {
             destination_port: packet.tuple.destination_port,
             length: packet.wire_length,
         };
-        let _ = FRAGMENTS.insert(&key, &datagram, BPF_ANY.into());
+        let _ = FRAGMENTS.insert(key, datagram, BPF_ANY.into());
     } else if packet.ip.part == Part::LaterFragment
         && let Some(datagram) = FRAGMENTS.find(&key)
     {

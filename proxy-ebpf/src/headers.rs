@@ -49,9 +49,11 @@ pub fn join([first, second]: [u16; 2]) -> u32 {
     u32::from(first) | u32::from(second) << 16
 }
 
-pub fn v6_address([a, b, c, d, e, f, g, h]: [u16; 8]) -> Address {
-    let half = |first, second| u64::from(join(first)) | u64::from(join(second)) << 32;
-    cast([half([a, b], [c, d]), half([e, f], [g, h])])
+/// Joins the words in registers, so that the address is stored as wide as it is later loaded.
+pub fn v6_address(words: [u16; 8]) -> Address {
+    let half = |[low, high]: [[u16; 2]; 2]| u64::from(join(low)) | u64::from(join(high)) << 32;
+    let [first, second] = cast(words);
+    cast([half(first), half(second)])
 }
 
 pub fn v6_words(address: &Address) -> [u16; 8] {
@@ -64,8 +66,8 @@ pub fn v4_words(address: &Address) -> [u16; 2] {
 }
 
 /// Comparing the arrays would be a call to `memcmp`.
-pub fn same_mac([a, b, c]: [u16; 3], [x, y, z]: [u16; 3]) -> bool {
-    a == x && b == y && c == z
+pub fn same_mac(one: [u16; 3], other: [u16; 3]) -> bool {
+    one[0] == other[0] && one[1] == other[1] && one[2] == other[2]
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
