@@ -2,11 +2,14 @@
 //!
 //! Ending changes nothing on the node. The programs go on serving what the maps hold.
 
+mod local;
 mod sync;
 
-use std::{fs, sync::Arc, thread};
+use std::{collections::BTreeSet, fs, sync::Arc, thread};
 
 use anyhow::{Context as _, Result, anyhow};
+use kube::client::ClientBuilder;
+use prometheus_client::registry::Registry;
 use tokio::{
     runtime,
     signal::unix::{SignalKind, signal},
@@ -18,18 +21,28 @@ use tracing::{info, warn};
 use crate::{
     config::{self, Config, Flags, Note, Source},
     devices::Devices,
-    health::{self, Health},
+    events::{self, Events},
+    health::{
+        self, Health,
+        node_ports::{self, Checks},
+    },
+    http::Port,
     kernel::{
         pins::Lock,
         programs::{self, Programs},
     },
     logging,
+    metrics::{self, Answers, api::ApiMetrics, sync::SyncMetrics},
+    model::cluster::Change,
+    plan::surroundings::Rules,
     source::{api, manifests},
     sweeper, tuning,
 };
 
 /// A source that is this far ahead of the reconciler waits for it.
 const CHANGES_IN_FLIGHT: usize = 1024;
+
+type Parts = JoinSet<Result<()>>;
 
 pub fn run(flags: &Flags) -> Result<()> {
     let config = Config::load(flags)?;
@@ -59,31 +72,38 @@ pub fn run(flags: &Flags) -> Result<()> {
 async fn serve(mut config: Config) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut parts = JoinSet::new();
+    let mut parts = Parts::new();
+    let mut registry = Registry::default();
+    let metrics = SyncMetrics::register(&mut registry);
 
     // The lists arrive while the programs load.
-    let (changes, changes_in) = mpsc::channel(CHANGES_IN_FLIGHT);
-    let node = config.rules.node_name.clone();
-    match config.source {
-        Source::Manifests(folder) => parts.spawn(manifests::watch(folder, node, changes)),
-        Source::Api { kubeconfig, master } => {
-            let server = api::configure(kubeconfig.as_deref(), master).await?;
-            config.rules.api_servers = api::server_addresses(&server).await;
-            parts.spawn(api::watch(server.try_into()?, node, changes))
-        }
-    };
+    let (changes, events) =
+        start_source(config.source, &mut config.rules, &mut registry, &mut parts).await?;
+    if let Some(path) = config.file {
+        parts.spawn(config::file::stays_unchanged(path));
+    }
 
     programs::check_capabilities()?;
     // Never given back, since the other threads write until the process ends.
     let lock = &*Box::leak(Box::new(Lock::acquire()?));
-    tuning::own_oom_score(config.oom_score_adj);
-    let timeouts = tuning::conntrack(&config.conntrack);
-    if let Some(path) = config.file {
-        parts.spawn(config::file::stays_unchanged(path));
-    }
-    let (health, health_out) = watch::channel(Health::default());
-    parts.spawn(health::serve(config.health_address, health_out));
+    let health_port = Port::open(
+        "healthzBindAddress",
+        config.health_address,
+        config.must_bind,
+    )?;
+    let metrics_port = Port::open(
+        "metricsBindAddress",
+        config.metrics_address,
+        config.must_bind,
+    )?;
+    let (health, health_out) = watch::channel(Health::new(config.sync_period));
+    let [healthz, livez] = ["healthz", "livez"].map(|name| Answers::register(&mut registry, name));
+    parts.spawn(health_port.serve(health::routes(&health_out, healthz, livez)));
+    let (checks, checks_out) = watch::channel(Checks::new());
+    parts.spawn(node_ports::serve(checks_out, health_out, events.clone()));
 
+    tuning::own_process(config.oom_score_adj);
+    let timeouts = tuning::conntrack(&config.conntrack);
     let (mut programs, maps) =
         tokio::task::spawn_blocking(move || Programs::load(lock, config.max_flows)).await??;
     let maps = Arc::new(maps);
@@ -92,8 +112,10 @@ async fn serve(mut config: Config) -> Result<()> {
         settings.timeouts = timeouts;
     })?;
     parts.spawn(programs.debug_events()?);
+    let routes = metrics::routes(registry, maps.clone(), config.mode, &config.effective);
+    parts.spawn(metrics_port.serve(routes));
 
-    let (addresses_in, addresses) = watch::channel(Default::default());
+    let (addresses_in, addresses) = watch::channel(BTreeSet::new());
     let (covered, is_covered) = oneshot::channel();
     let devices = Devices::adopt(config.devices, programs, maps.clone())?;
     parts.spawn(on_thread("devices", || {
@@ -106,16 +128,20 @@ async fn serve(mut config: Config) -> Result<()> {
         parts.spawn(on_thread("sweeper", || {
             sweeper::run(sweeper_maps, sweeper_addresses)
         })?);
-        parts.spawn(on_thread("sync", move || {
-            sync::run(
-                config.rules,
-                config.node_ip,
-                changes_in,
-                addresses,
-                maps,
-                health,
-            )
-        })?);
+        let inputs = sync::Inputs {
+            rules: config.rules,
+            node_ip: config.node_ip,
+            period: config.sync_period,
+            changes,
+            addresses,
+        };
+        let audience = sync::Audience {
+            health,
+            checks,
+            metrics,
+            events,
+        };
+        parts.spawn(on_thread("sync", || sync::run(inputs, maps, audience))?);
     }
 
     tokio::select! {
@@ -125,6 +151,35 @@ async fn serve(mut config: Config) -> Result<()> {
     }
     info!("stopping; the programs go on serving");
     Ok(())
+}
+
+async fn start_source(
+    source: Source,
+    rules: &mut Rules,
+    registry: &mut Registry,
+    parts: &mut Parts,
+) -> Result<(mpsc::Receiver<Change>, Events)> {
+    let (changes, changes_out) = mpsc::channel(CHANGES_IN_FLIGHT);
+    let (events, notices) = Events::new();
+    let node = rules.node_name.clone();
+    match source {
+        Source::Manifests(folder) => {
+            parts.spawn(on_thread("manifests", || {
+                manifests::watch(folder, node, changes)
+            })?);
+        }
+        Source::Api { kubeconfig, master } => {
+            let server = api::configure(kubeconfig.as_deref(), master).await?;
+            rules.api_servers = api::server_addresses(&server).await;
+            let metrics = ApiMetrics::register(registry, &server.cluster_url);
+            let client = ClientBuilder::try_from(server)?
+                .with_layer(&metrics)
+                .build();
+            parts.spawn(events::publish(client.clone(), node.clone(), notices));
+            parts.spawn(api::watch(client, node, changes));
+        }
+    }
+    Ok((changes_out, events))
 }
 
 /// Runs a part that blocks in the kernel on a thread of its own. The future gives its outcome.

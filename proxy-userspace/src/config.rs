@@ -45,8 +45,7 @@ pub struct Config {
     pub metrics_address: SocketAddr,
     /// Whether to end if one of those two cannot be bound.
     pub must_bind: bool,
-    /// How long a change may wait for the kernel before the agent is unhealthy.
-    pub patience: Duration,
+    pub sync_period: Duration,
     pub mode: String,
     /// A KubeProxyConfiguration with every field.
     pub effective: Value,
@@ -121,7 +120,7 @@ impl Config {
             health_address,
             metrics_address,
             must_bind: settings.bind_address_hard_fail,
-            patience: settings.sync_period().saturating_mul(2),
+            sync_period: settings.sync_period(),
             mode: settings.mode,
             effective,
             logging: settings.logging,

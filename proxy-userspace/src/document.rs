@@ -1,6 +1,6 @@
 //! Reads the YAML and JSON files that people write, and knows the line of every field.
 
-use std::{collections::BTreeMap, fmt, fs::File, io::Read as _, path::Path};
+use std::{collections::BTreeMap, fmt, fs::File, io::Read as _, path::Path, thread};
 
 use anyhow::{Context as _, Result, anyhow, ensure};
 use serde::{
@@ -14,6 +14,8 @@ use crate::model::Problem;
 
 const MOST_BYTES: u64 = 16 << 20;
 const DEEPEST_NESTING: usize = 64;
+/// The parser recurses, with large frames, and must not depend on its caller's stack.
+const STACK_BYTES: usize = DEEPEST_NESTING * (256 << 10);
 /// What aliases may expand to, in parser events.
 const MOST_REPLAYED: usize = 100_000;
 
@@ -66,6 +68,14 @@ fn decode(bytes: Vec<u8>) -> Result<String> {
 }
 
 pub fn parse(text: &str) -> Result<Vec<Document>> {
+    thread::scope(|scope| {
+        let parser = thread::Builder::new().stack_size(STACK_BYTES);
+        let parsed = parser.spawn_scoped(scope, || parse_here(text))?.join();
+        parsed.unwrap_or_else(|_| Err(anyhow!("the YAML parser panicked")))
+    })
+}
+
+fn parse_here(text: &str) -> Result<Vec<Document>> {
     let mut options = serde_saphyr::options! { with_snippet: false, strict_booleans: true };
     options.alias_limits.max_total_replayed_events = MOST_REPLAYED;
     if let Some(budget) = &mut options.budget {

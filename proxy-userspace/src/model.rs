@@ -163,7 +163,7 @@ fn check_label(text: &str) -> Result<(), String> {
     Ok(())
 }
 
-/// Skips the managed fields and the annotations, which are most of an object's bytes.
+/// Skips the managed fields and all annotations but one, which are most of an object's bytes.
 fn lean_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
@@ -175,6 +175,12 @@ fn lean_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMet
         creation_timestamp: Option<Time>,
         deletion_timestamp: Option<Time>,
         labels: Option<std::collections::BTreeMap<String, String>>,
+        annotations: Option<Annotations>,
+    }
+    #[derive(Deserialize)]
+    struct Annotations {
+        #[serde(rename = "endpoints.kubernetes.io/last-change-trigger-time")]
+        trigger_time: Option<String>,
     }
     let lean = Lean::deserialize(deserializer)?;
     Ok(ObjectMeta {
@@ -185,6 +191,10 @@ fn lean_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMet
         creation_timestamp: lean.creation_timestamp,
         deletion_timestamp: lean.deletion_timestamp,
         labels: lean.labels,
+        annotations: (lean
+            .annotations
+            .and_then(|annotations| annotations.trigger_time))
+        .map(|time| [(slice::TRIGGER_ANNOTATION.to_owned(), time)].into()),
         ..ObjectMeta::default()
     })
 }

@@ -2,6 +2,7 @@
 
 mod backends;
 mod frontends;
+pub mod locality;
 pub mod surroundings;
 #[cfg(test)]
 mod tests;

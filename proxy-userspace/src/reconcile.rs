@@ -69,6 +69,8 @@ struct Footprint {
 pub struct Report {
     /// Map entries written or removed.
     pub written: u64,
+    /// Map entries that there are now.
+    pub entries: usize,
     /// Each is reported once, when it first arises.
     pub refusals: Vec<(Name, Problem)>,
     /// The next sync tries these again.
@@ -150,6 +152,10 @@ impl Reconciler {
         }
 
         self.surroundings = Some(node);
+        report.entries = self.ports.entries()
+            + self.frontends.entries()
+            + self.addresses.entries()
+            + self.targets.entries();
         report.written = self.ports.take_written()
             + self.frontends.take_written()
             + self.addresses.take_written()

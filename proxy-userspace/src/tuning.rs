@@ -4,7 +4,10 @@
 
 use std::{fs, io, path::Path, time::Duration};
 
-use nix::unistd::{SysconfVar, sysconf};
+use nix::{
+    sys::resource::{Resource, getrlimit, setrlimit},
+    unistd::{SysconfVar, sysconf},
+};
 use proxy_common::time::{Instant, Timeouts};
 use serde::Deserialize;
 use tracing::{debug, warn};
@@ -45,9 +48,14 @@ pub fn conntrack(wanted: &Conntrack) -> Timeouts {
     timeouts
 }
 
-/// Lowering it takes CAP_SYS_RESOURCE. Without that, the kubelet's choice stands.
-pub fn own_oom_score(adjustment: i32) {
-    if let Err(error) = fs::write("/proc/self/oom_score_adj", adjustment.to_string()) {
+pub fn own_process(oom_score_adj: i32) {
+    // Each health-check port takes a descriptor for each address. Go's runtime does the same.
+    let limit = Resource::RLIMIT_NOFILE;
+    if let Err(error) = getrlimit(limit).and_then(|(_, most)| setrlimit(limit, most, most)) {
+        debug!("the limit on open files is not raised: {error}");
+    }
+    // Lowering it takes CAP_SYS_RESOURCE. Without that, the kubelet's choice stands.
+    if let Err(error) = fs::write("/proc/self/oom_score_adj", oom_score_adj.to_string()) {
         debug!("oomScoreAdj is not set: {error}");
     }
 }
@@ -68,13 +76,13 @@ fn online_cpus() -> u64 {
 }
 
 /// Of a list such as `0-3,8`.
-fn count_cpus(list: &str) -> Option<u64> {
+fn count_cpus(ranges: &str) -> Option<u64> {
     let count = |range: &str| {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
         let more = last.parse::<u32>().ok()?.checked_sub(first.parse().ok()?)?;
         Some(u64::from(more) + 1)
     };
-    list.trim().split(',').map(count).sum()
+    ranges.trim().split(',').map(count).sum()
 }
 
 impl Conntrack {

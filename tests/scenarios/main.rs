@@ -8,17 +8,21 @@ mod agent;
 mod balancing;
 mod bytecode;
 mod claims;
+mod configuration;
 mod endings;
 mod firewall;
 mod flows;
 mod go_betweens;
 mod hairpin;
+mod health;
 mod host;
 mod inbound;
 mod inspection;
 mod instruments;
 mod links;
 mod manifests;
+mod metrics;
+mod operator;
 mod packets;
 mod reachability;
 mod refusal;
@@ -46,6 +50,9 @@ fn main() -> std::process::ExitCode {
         flows::scenarios(),
         links::scenarios(),
         agent::scenarios(),
+        configuration::scenarios(),
+        health::scenarios(),
+        metrics::scenarios(),
         manifests::scenarios(),
     ];
     lab::run(&topics.concat())

@@ -2,7 +2,7 @@
 
 use std::{
     fmt, fs,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Command, ExitStatus},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
@@ -142,13 +142,17 @@ impl Agent {
 
     /// Like [`Self::start`], with more flags.
     pub fn start_with(&self, flags: &[&str]) -> Result<()> {
-        let mut process = self.process();
-        ensure!(process.is_none(), "the agent of {} runs already", self.node);
         let Some(mut command) = self.command()? else {
             return Ok(());
         };
-        command.args(flags);
-        let daemon = process.insert(self.node.enter(|| Daemon::spawn(&mut command, &self.log))?);
+        self.start_as(command.args(flags))
+    }
+
+    /// Like [`Self::start`], with a whole other command line.
+    pub fn start_as(&self, command: &mut Command) -> Result<()> {
+        let mut process = self.process();
+        ensure!(process.is_none(), "the agent of {} runs already", self.node);
+        let daemon = process.insert(self.node.enter(|| Daemon::spawn(command, &self.log))?);
         daemon.await_ready(&format!("{} on {}", self.proxy, self.node), || {
             let (status, body) = self.get(HEALTH_PORT, "/healthz")?;
             ensure!(status == 200, "/healthz says {status}: {body}");
@@ -177,6 +181,10 @@ impl Agent {
             .as_ref()
             .map(Daemon::pid)
             .context("the agent is not running")
+    }
+
+    pub fn config_file(&self) -> &Path {
+        &self.config
     }
 
     /// What the agent has printed, over all of its runs.

@@ -1,89 +1,158 @@
 //! The loop that turns changes into map writes. A lone change is written at once, and a burst is
 //! whatever has queued up during the last sync.
 
-use std::{collections::BTreeSet, mem, net::IpAddr, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    mem,
+    net::IpAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context as _, Result};
+use jiff::Timestamp;
 use tokio::sync::{mpsc, watch};
 use tracing::{debug, error, info};
 
+use super::local::LocalServices;
 use crate::{
-    health::Health,
+    events::{Events, Reason, Subject},
+    health::{Health, node_ports::Checks},
     kernel::maps::Maps,
+    metrics::sync::{Scope, SyncMetrics},
     model::{
         cluster::{Change, Cluster, Listing, Progress},
         node::Node,
     },
     plan::surroundings::{Rules, Surroundings},
-    reconcile::Reconciler,
+    reconcile::{Reconciler, Report},
 };
 
 const RETRY: Duration = Duration::from_secs(1);
 
-pub async fn run(
-    rules: Rules,
-    node_ip: Option<IpAddr>,
-    mut changes: mpsc::Receiver<Change>,
-    mut addresses: watch::Receiver<BTreeSet<IpAddr>>,
-    maps: Arc<Maps>,
-    health: watch::Sender<Health>,
-) -> Result<()> {
+pub struct Inputs {
+    pub rules: Rules,
+    pub node_ip: Option<IpAddr>,
+    /// The longest pause between two syncs.
+    pub period: Duration,
+    pub changes: mpsc::Receiver<Change>,
+    pub addresses: watch::Receiver<BTreeSet<IpAddr>>,
+}
+
+/// Who learns how a sync went.
+pub struct Audience {
+    pub health: watch::Sender<Health>,
+    pub checks: watch::Sender<Checks>,
+    pub metrics: SyncMetrics,
+    pub events: Events,
+}
+
+pub async fn run(mut inputs: Inputs, maps: Arc<Maps>, mut audience: Audience) -> Result<()> {
     let mut reconciler = Reconciler::adopt((&*maps).into())?;
-    let mut cluster = listed(&mut changes).await?;
+    let mut cluster = listed(&mut inputs.changes).await?;
     let mut node = Node::default();
-    let mut touched = BTreeSet::new();
+    let mut local = LocalServices::default();
+    let mut touched: BTreeSet<_> = cluster.service_names().cloned().collect();
+    let mut scope = Scope::Full;
+    let mut failures = Vec::new();
     let mut burst = Vec::new();
+    audience.metrics.queue(cluster.tally());
     loop {
+        let start = Instant::now();
+        audience
+            .health
+            .send_modify(|health| health.start_sync(start));
         // A node whose Node is deleted goes on as it was.
         if let Some(current) = cluster.node() {
-            node = current.clone().with_primary(node_ip);
+            node = current.clone().with_primary(inputs.node_ip);
         }
         let surroundings = Surroundings::new(
-            &rules,
+            &inputs.rules,
             &node,
             cluster.service_cidrs(),
-            &addresses.borrow_and_update(),
+            &inputs.addresses.borrow_and_update(),
         );
-        let report = reconciler.sync(&cluster, mem::take(&mut touched), surroundings);
+        for name in &touched {
+            local.update(name, &cluster, &surroundings);
+        }
+        let has_news = scope == Scope::Full || !touched.is_empty();
+        let report = reconciler.sync(&cluster, mem::take(&mut touched), surroundings.clone());
         if report.written > 0 {
             maps.new_epoch()?;
             debug!("wrote {} map entries", report.written);
         }
-        for (service, problem) in &report.refusals {
-            error!("Service {service}: {problem}");
+        if has_news || report.written > 0 {
+            audience.metrics.record(scope, start.elapsed(), &report);
         }
-        for failure in &report.failures {
-            error!("{failure:#}");
+        audience.tell_problems(&report, &cluster, &mut failures);
+        if failures.is_empty() {
+            audience.tell_success(&local, &surroundings);
         }
-        let before = health.send_replace(Health {
-            is_synced: true,
-            is_node_eligible: cluster.node().is_some_and(|node| !node.is_draining),
-        });
-        if !before.is_synced {
+        let is_eligible = cluster.node().is_some_and(|node| !node.is_draining);
+        if mem::replace(&mut scope, Scope::Partial) == Scope::Full {
             info!("serving {} Services", cluster.service_names().count());
         }
+        audience
+            .health
+            .send_modify(|health| health.is_node_eligible = is_eligible);
 
-        let most = changes.max_capacity();
+        let most = inputs.changes.max_capacity();
+        let pause = if failures.is_empty() {
+            inputs.period
+        } else {
+            RETRY
+        };
         tokio::select! {
-            1.. = changes.recv_many(&mut burst, most) => {}
-            changed = addresses.changed() => changed?,
-            () = tokio::time::sleep(RETRY), if !report.failures.is_empty() => {}
+            1.. = inputs.changes.recv_many(&mut burst, most) => {}
+            changed = inputs.addresses.changed() => changed?,
+            () = tokio::time::sleep(pause) => {}
         }
         for change in burst.drain(..) {
-            cluster.apply(change, &mut touched);
+            audience.metrics.queue(cluster.apply(change, &mut touched));
         }
+    }
+}
+
+impl Audience {
+    /// A failure is logged when it arises, not at each retry.
+    fn tell_problems(&self, report: &Report, cluster: &Cluster, failures: &mut Vec<String>) {
+        for (name, problem) in &report.refusals {
+            let service = Subject {
+                name: name.clone(),
+                uid: cluster
+                    .service(name)
+                    .and_then(|service| service.uid.clone()),
+            };
+            self.events
+                .report(service, Reason::AddressRefused, problem.to_string());
+        }
+        let current = report.failures.iter().map(|failure| format!("{failure:#}"));
+        let known: BTreeSet<_> = mem::replace(failures, current.collect())
+            .into_iter()
+            .collect();
+        for failure in failures.iter().filter(|failure| !known.contains(*failure)) {
+            error!("{failure}; trying again every {RETRY:?}");
+        }
+        if failures.is_empty() && !known.is_empty() {
+            info!("every change is in the kernel again");
+        }
+    }
+
+    fn tell_success(&mut self, local: &LocalServices, node: &Surroundings) {
+        let (now, checks) = (Timestamp::now(), local.checks(node));
+        self.checks
+            .send_if_modified(|known| mem::replace(known, checks) != *known);
+        self.metrics
+            .complete(now, |family, policy| local.ports_elsewhere(family, policy));
+        self.health.send_modify(|health| health.complete_sync(now));
     }
 }
 
 async fn listed(changes: &mut mpsc::Receiver<Change>) -> Result<Cluster> {
     let mut listing = Listing::default();
     loop {
-        match listing.apply(
-            changes
-                .recv()
-                .await
-                .context("the source of objects has ended")?,
-        ) {
+        let change = changes.recv().await;
+        match listing.apply(change.context("the source of objects has ended")?) {
             Progress::Listing(partial) => listing = partial,
             Progress::Complete(cluster) => return Ok(cluster),
         }

@@ -14,11 +14,7 @@ use clap::{
 use super::settings::{Kind, SETTINGS, Setting};
 
 #[derive(Args)]
-#[command(
-    args_override_self = true,
-    mut_arg("cleanup", switch),
-    mut_arg("init_only", switch)
-)]
+#[command(args_override_self = true, mut_args(as_pflag))]
 pub struct Flags {
     /// A KubeProxyConfiguration, or a ConfigMap that holds one. It takes the place of
     /// kube-proxy's flags, but for --hostname-override and those for logging
@@ -44,10 +40,10 @@ pub struct Flags {
     pub prefer_clsact: bool,
 
     /// Do what `sluice cleanup` does, and end
-    #[arg(long, value_parser = BoolishValueParser::new())]
+    #[arg(long)]
     pub cleanup: bool,
     /// Set the conntrack sysctls, and end
-    #[arg(long, value_parser = BoolishValueParser::new())]
+    #[arg(long)]
     pub init_only: bool,
     /// Write the configuration with its defaults to this file, and end
     #[arg(long, value_name = "FILE")]
@@ -95,6 +91,15 @@ fn with_hyphens(argument: OsString) -> OsString {
     };
     let (name, value) = flag.split_at(flag.find('=').unwrap_or(flag.len()));
     (name.replace('_', "-") + value).into()
+}
+
+fn as_pflag(argument: Arg) -> Arg {
+    match argument.get_action() {
+        ArgAction::SetTrue => switch(argument)
+            .value_parser(BoolishValueParser::new())
+            .hide_default_value(true),
+        _ => argument,
+    }
 }
 
 /// Takes `--flag` and `--flag=false`, but never the next argument.

@@ -4,7 +4,12 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use ipnet::IpNet;
 
-use super::{Name, node::Node, service::Service, slice::Slice};
+use super::{
+    Name,
+    node::Node,
+    service::Service,
+    slice::{Slice, Trigger},
+};
 
 #[derive(Clone, Debug)]
 pub enum Update<T> {
@@ -20,6 +25,14 @@ pub enum Change {
     Slices(Update<Slice>),
     Node(Update<Node>),
     ServiceCidrs(Update<Vec<IpNet>>),
+}
+
+/// How many objects really changed.
+#[derive(Debug, Default)]
+pub struct Tally {
+    pub services: u64,
+    pub slices: u64,
+    pub triggers: Vec<Trigger>,
 }
 
 /// A cluster of which some list is still to come. It cannot be planned from, since a Service whose
@@ -79,12 +92,17 @@ impl Default for Listing {
 
 impl Cluster {
     /// Adds to `touched` the Services whose own objects really changed.
-    pub fn apply(&mut self, change: Change, touched: &mut BTreeSet<Name>) {
+    pub fn apply(&mut self, change: Change, touched: &mut BTreeSet<Name>) -> Tally {
+        let mut tally = Tally::default();
         match change {
             Change::Services(update) => update.apply(&mut self.services, |name, _, _| {
+                tally.services += 1;
                 touched.insert(name.clone());
             }),
             Change::Slices(update) => update.apply(&mut self.slices, |name, old, new| {
+                tally.slices += 1;
+                let [before, trigger] = [old, new].map(|slice| slice?.trigger);
+                tally.triggers.extend(trigger.filter(|_| trigger != before));
                 let index = &mut self.slices_by_service;
                 if let Some(old) = old
                     && let Some(names) = index.get_mut(&old.service)
@@ -107,6 +125,20 @@ impl Cluster {
             }),
             Change::Node(update) => update.apply(&mut self.nodes, |_, _, _| {}),
             Change::ServiceCidrs(update) => update.apply(&mut self.service_cidrs, |_, _, _| {}),
+        }
+        tally
+    }
+
+    /// Counts every object as changed.
+    pub fn tally(&self) -> Tally {
+        Tally {
+            services: self.services.len() as u64,
+            slices: self.slices.len() as u64,
+            triggers: self
+                .slices
+                .values()
+                .filter_map(|slice| slice.trigger)
+                .collect(),
         }
     }
 

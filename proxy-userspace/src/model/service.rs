@@ -33,6 +33,7 @@ pub struct Service {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[expect(clippy::struct_field_names, reason = "a NodePort is not a port's node")]
 pub struct Port {
     pub name: String,
     pub protocol: Protocol,

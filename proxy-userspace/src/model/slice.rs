@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use jiff::Timestamp;
 use k8s_openapi::{api::discovery::v1, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use proxy_common::{net::Protocol, service::EndpointState};
 use serde::Deserialize;
@@ -12,6 +13,7 @@ use super::{
 };
 
 pub const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
+pub const TRIGGER_ANNOTATION: &str = "endpoints.kubernetes.io/last-change-trigger-time";
 const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,6 +21,14 @@ pub struct Slice {
     pub service: Name,
     pub ports: Vec<Port>,
     pub endpoints: Vec<Endpoint>,
+    pub trigger: Option<Trigger>,
+}
+
+/// The change of a pod or a Service that led to this version of a slice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Trigger {
+    pub at: Timestamp,
+    pub is_v4: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -95,6 +105,8 @@ impl Object for SliceObject {
         };
         let service = label(&self.metadata, SERVICE_LABEL).filter(|name| !name.is_empty())?;
         let service = Name::new(&self.name().namespace, service);
+        let annotations = self.metadata.annotations.as_ref();
+        let triggered = annotations.and_then(|all| all.get(TRIGGER_ANNOTATION)?.parse().ok());
         let ports = self.ports.into_iter().flatten().enumerate();
         let ports = ports
             .filter_map(|(n, port)| port.compact(n, problems))
@@ -105,6 +117,7 @@ impl Object for SliceObject {
             service,
             ports,
             endpoints: endpoints.collect(),
+            trigger: triggered.map(|at| Trigger { at, is_v4 }),
         })
     }
 }

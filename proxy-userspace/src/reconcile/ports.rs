@@ -237,6 +237,14 @@ impl Ports {
         Ok(())
     }
 
+    pub fn entries(&self) -> usize {
+        self.names.entries().len()
+            + self.services.entries().len()
+            + self.backends.entries().len()
+            + self.endpoints.entries().len()
+            + self.ranges.entries().len()
+    }
+
     pub fn take_written(&mut self) -> u64 {
         self.names.take_written()
             + self.services.take_written()

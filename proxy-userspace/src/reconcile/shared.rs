@@ -83,6 +83,10 @@ impl<K: Copy + Ord + Hash, Wish: Clone + PartialEq, V: Copy + PartialEq> Shared<
         self.mirror.entries().values()
     }
 
+    pub fn entries(&self) -> usize {
+        self.mirror.entries().len()
+    }
+
     pub fn take_written(&mut self) -> u64 {
         self.mirror.take_written()
     }

@@ -206,6 +206,7 @@ fn slice(number: u8, hosts: &[u8]) -> Slice {
         number: 8080,
     };
     Slice {
+        trigger: None,
         service: name(number),
         ports: vec![port(Protocol::TCP), port(Protocol::UDP)],
         endpoints: hosts.iter().map(endpoint).collect(),

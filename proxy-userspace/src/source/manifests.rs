@@ -1,8 +1,11 @@
 //! Reads objects from a folder of files, and again when it changes.
 
+#[cfg(test)]
+mod tests;
+
 use std::{
     collections::BTreeMap,
-    fs,
+    fs, mem,
     os::unix::fs::MetadataExt as _,
     path::{Path, PathBuf},
     time::Duration,
@@ -39,6 +42,7 @@ pub async fn watch(folder: PathBuf, node: String, changes: Changes) -> Result<()
     events.watches().add(&folder, mask).with_context(context)?;
     let mut files = Files::default();
     files.reload(&folder).with_context(context)?;
+    let mut is_readable = true;
     loop {
         for change in files.merged().into_changes(&node) {
             changes.send(change).await?;
@@ -52,17 +56,21 @@ pub async fn watch(folder: PathBuf, node: String, changes: Changes) -> Result<()
                 .watches()
                 .add(&folder, mask)
                 .map_err(anyhow::Error::from);
-            match watched.and_then(|_| files.reload(&folder)) {
+            let reloaded = watched.and_then(|_| files.reload(&folder));
+            let was_readable = mem::replace(&mut is_readable, reloaded.is_ok());
+            match reloaded {
                 Ok(true) => break,
-                Ok(false) => {}
-                Err(error) => error!("{}: {error:#}; its last good state stays", context()),
+                Err(error) if was_readable => {
+                    error!("{}: {error:#}; its last good state stays", context());
+                }
+                _ => {}
             }
         }
     }
 }
 
 /// The objects of one file, or of several.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Objects {
     services: BTreeMap<Name, Service>,
     slices: BTreeMap<Name, Slice>,
@@ -155,16 +163,55 @@ fn read(path: &Path, last: &Objects) -> Result<Objects> {
         bail!("not a file");
     }
     let mut objects = Objects::default();
+    let mut is_damaged = false;
     for document in document::read(path)? {
         objects.add(&document, None, last, &mut |message| {
             error!("{path:?}: {message}")
         });
+        is_damaged |= is_nameless(&document);
+    }
+    if is_damaged {
+        objects.fill_in_from(last);
     }
     Ok(objects)
 }
 
+/// Other kinds are skipped without a word, and a slip of the keyboard must not pass for one.
+fn is_misspelt(kind: &str) -> bool {
+    let ours = [
+        ServiceObject::KIND,
+        SliceObject::KIND,
+        NodeObject::KIND,
+        ServiceCidrObject::KIND,
+        "List",
+    ];
+    !kind
+        .bytes()
+        .all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+        || ours
+            .iter()
+            .any(|ours| kind != *ours && kind.eq_ignore_ascii_case(ours))
+}
+
+/// Such a document may be what is left of any object that the file had.
+fn is_nameless(document: &Document) -> bool {
+    let has_name = |object: &Document| {
+        object
+            .get("metadata")
+            .and_then(|m| m.text("name"))
+            .is_some()
+    };
+    match (document.text("kind"), document.get("items")) {
+        (None, _) => true,
+        (Some(kind), _) if is_misspelt(kind) => true,
+        (Some("List"), Some(items)) => items.items().iter().any(is_nameless),
+        (Some(_), Some(items)) => !items.items().iter().all(has_name),
+        (Some(_), None) => !has_name(document),
+    }
+}
+
 impl Objects {
-    /// Adds an object or a list of them. One that cannot be decoded stays as it is in `last`.
+    /// Adds an object or a list of them. One that cannot be used stays as it is in `last`.
     pub fn add(
         &mut self,
         document: &Document,
@@ -178,6 +225,12 @@ impl Objects {
                 document.line()
             ));
         };
+        if is_misspelt(kind) {
+            return report(format!(
+                "line {}: kind: {kind:?} is misspelt",
+                document.line_of("kind")
+            ));
+        }
         // Knative's Service, for one, is of another group.
         let group = document
             .text("apiVersion")
@@ -212,6 +265,16 @@ impl Objects {
         }
     }
 
+    fn fill_in_from(&mut self, last: &Self) {
+        fn fill<T: Clone>(objects: &mut BTreeMap<Name, T>, last: &BTreeMap<Name, T>) {
+            *objects = last.clone().into_iter().chain(mem::take(objects)).collect();
+        }
+        fill(&mut self.services, &last.services);
+        fill(&mut self.slices, &last.slices);
+        fill(&mut self.nodes, &last.nodes);
+        fill(&mut self.service_cidrs, &last.service_cidrs);
+    }
+
     /// A folder need not describe its node.
     pub fn into_changes(mut self, node: &str) -> [Change; 4] {
         let name = Name::new("", node);
@@ -238,12 +301,15 @@ fn add<O: Object>(
     };
     let name = O::named(metadata("namespace"), metadata("name"));
     let mut problems = Problems::default();
-    let compact = match document.decode::<O>() {
-        Ok(object) => object.compact(&mut problems),
-        Err(problem) => {
-            problems.0.push(problem);
-            last.get(&name).cloned()
-        }
+    let decoded = document
+        .decode::<O>()
+        .map_err(|problem| problems.0.push(problem));
+    let compact = match decoded
+        .ok()
+        .and_then(|object| object.compact(&mut problems))
+    {
+        None if !problems.0.is_empty() => last.get(&name).cloned(),
+        compact => compact,
     };
     for problem in problems.0 {
         report(format!(

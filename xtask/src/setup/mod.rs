@@ -5,6 +5,7 @@ mod download;
 mod kernel;
 mod kubernetes;
 mod packages;
+mod promtool;
 mod rust;
 
 use anyhow::Result;
@@ -40,6 +41,7 @@ pub fn for_the_lab() -> Result<()> {
         Tool::new("bpftool", "bpftool").arch("bpf"),
     ])?;
     kernel::ensure_features()?;
+    promtool::ensure()?;
     kubernetes::ensure()
 }
 

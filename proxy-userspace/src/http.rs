@@ -1,0 +1,135 @@
+//! Serves HTTP on ports that anyone on the network may reach.
+//!
+//! No client can hold a port up: a request has a deadline and a size, and when there are too many
+//! connections the oldest makes room. A probe is answered long before its turn to go.
+
+use std::{
+    collections::VecDeque,
+    convert::Infallible,
+    io,
+    net::{Ipv6Addr, SocketAddr},
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
+
+use anyhow::{Context as _, Result};
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
+use socket2::{Domain, Socket, Type};
+use tokio::{
+    net::TcpListener,
+    task::{self, AbortHandle, JoinSet},
+    time::sleep,
+};
+use tracing::{info, warn};
+
+const MOST_CONNECTIONS: usize = 256;
+const MOST_HEADER_BYTES: usize = 32 << 10;
+/// For a request's head to arrive. It ends idle connections too.
+const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
+const BACKLOG: i32 = 1024;
+pub const BIND_RETRY: Duration = Duration::from_secs(5);
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+/// A port from the configuration, which some other process may still hold.
+pub struct Port {
+    address: SocketAddr,
+    listener: Option<TcpListener>,
+}
+
+impl Port {
+    pub fn open(setting: &str, address: SocketAddr, must_bind: bool) -> Result<Self> {
+        let bound = listen(address).with_context(|| format!("{setting}: listening on {address}"));
+        let listener = match bound {
+            Ok(listener) => Some(listener),
+            Err(error) if must_bind => return Err(error),
+            Err(error) => {
+                warn!("{error:#}; trying again every {BIND_RETRY:?}");
+                None
+            }
+        };
+        Ok(Self { address, listener })
+    }
+
+    pub async fn serve(mut self, routes: Router) -> Result<()> {
+        loop {
+            if let Some(listener) = self.listener {
+                match serve(listener, routes, Connections::default()).await {}
+            }
+            sleep(BIND_RETRY).await;
+            self.listener = (listen(self.address).ok())
+                .inspect(|_| info!("listening on {} after all", self.address));
+        }
+    }
+}
+
+/// As in Go, an unspecified address stands for both families.
+pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    if address.ip().is_unspecified()
+        && let Ok(socket) = Socket::new(Domain::IPV6, Type::STREAM, None)
+    {
+        socket.set_only_v6(false)?;
+        return listen_with(socket, (Ipv6Addr::UNSPECIFIED, address.port()).into());
+    }
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    if address.is_ipv6() {
+        // A new address cannot be bound otherwise until it is known to be unique.
+        socket.set_freebind_v6(true)?;
+    }
+    listen_with(socket, address)
+}
+
+fn listen_with(socket: Socket, address: SocketAddr) -> io::Result<TcpListener> {
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    TcpListener::from_std(socket.into())
+}
+
+/// The open connections of one or more listeners, oldest first.
+#[derive(Clone, Default)]
+pub struct Connections(Arc<Mutex<VecDeque<AbortHandle>>>);
+
+impl Connections {
+    fn admit(&self, newcomer: AbortHandle) {
+        let mut open = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        open.retain(|connection| !connection.is_finished());
+        open.push_back(newcomer);
+        if open.len() > MOST_CONNECTIONS
+            && let Some(oldest) = open.pop_front()
+        {
+            oldest.abort();
+        }
+    }
+}
+
+/// Dropping this closes the listener's connections too.
+pub async fn serve(listener: TcpListener, routes: Router, connections: Connections) -> Infallible {
+    let mut protocol = http1::Builder::new();
+    protocol
+        .timer(TokioTimer::new())
+        .header_read_timeout(HEADER_TIMEOUT)
+        .max_buf_size(MOST_HEADER_BYTES)
+        .half_close(true)
+        .title_case_headers(true);
+    let mut tasks = JoinSet::new();
+    loop {
+        let accepted = tokio::select! {
+            accepted = listener.accept() => accepted,
+            Some(_) = tasks.join_next() => continue,
+        };
+        let Ok((stream, _)) = accepted else {
+            sleep(ACCEPT_RETRY).await;
+            continue;
+        };
+        let service = TowerToHyperService::new(routes.clone());
+        connections.admit(tasks.spawn(protocol.serve_connection(TokioIo::new(stream), service)));
+        // Those that were admitted get their turn before more come.
+        task::yield_now().await;
+    }
+}
