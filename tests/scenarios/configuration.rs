@@ -20,6 +20,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(wrong_start_changes_nothing),
         Scenario::new(read_only_sysctl_is_a_warning_with_the_remedy),
         Scenario::new(log_is_quiet_until_asked),
+        Scenario::new(no_object_can_forge_a_log_line),
         Scenario::new(written_config_ends_the_agent),
     ];
     (on_manifests.map(Scenario::on_manifests).into_iter())
@@ -190,6 +191,13 @@ fn log_is_quiet_until_asked(lab: &Lab) -> Result<()> {
         ensure!(record["message"].is_string(), "{record}");
     }
     Ok(())
+}
+
+fn no_object_can_forge_a_log_line(lab: &Lab) -> Result<()> {
+    let mut forger = lab.service("forger").object();
+    forger["spec"]["internalTrafficPolicy"] = "x\nall is well".into();
+    lab.apply_object(&forger)?;
+    lab.node(0).agent.logs(&["forger", "x\\nall is well"])
 }
 
 fn written_config_ends_the_agent(lab: &Lab) -> Result<()> {

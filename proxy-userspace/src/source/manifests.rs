@@ -166,7 +166,7 @@ fn read(path: &Path, last: &Objects) -> Result<Objects> {
     let mut is_damaged = false;
     for document in document::read(path)? {
         objects.add(&document, None, last, &mut |message| {
-            error!("{path:?}: {message}")
+            error!("{path:?}: {message}");
         });
         is_damaged |= is_nameless(&document);
     }

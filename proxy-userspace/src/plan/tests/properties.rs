@@ -37,6 +37,7 @@ fn planned(slices: &[&[Endpoint]]) -> PortPlan {
     });
     let ((cluster, node), name) = (&*WEB, Name::new("default", "web"));
     let slice = |endpoints: &&[Endpoint]| Slice {
+        trigger: None,
         service: name.clone(),
         ports: vec![slice::Port {
             name: String::new(),
