@@ -86,7 +86,8 @@ fn dashboards_find_their_series(lab: &Lab) -> Result<()> {
     let (_, mode) = agent.get(METRICS_PORT, "/proxyMode")?;
     ensure!(["iptables", "nftables"].contains(&&*mode), "{mode:?}");
     let config = &config["kubeproxy.config.k8s.io"];
-    ensure!(config["mode"] == mode, "{config}");
+    // kube-proxy 1.34 gives its internal form, whose names have capitals.
+    ensure!(config["mode"] == mode || config["Mode"] == mode, "{config}");
     ensure!(agent.get(METRICS_PORT, "/healthz")? == (200, "ok".into()));
     Ok(())
 }

@@ -110,7 +110,7 @@ fn a_problem_names_its_line_object_and_field() {
     let mut messages = Vec::new();
     for document in document::parse(&WEB.replace("port: 8080", "port: 80800")).unwrap() {
         Objects::default().add(&document, None, &Objects::default(), &mut |message| {
-            messages.push(message)
+            messages.push(message);
         });
     }
     let expected =
