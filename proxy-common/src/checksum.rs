@@ -83,11 +83,13 @@ pub fn crc32c_change(change: u32, length: u16) -> u32 {
 #[inline(never)]
 fn multiply(mut a: u32, mut b: u32) -> u32 {
     const CASTAGNOLI: u32 = 0x82f6_3b78;
+    // Hidden from the compiler, which would make a branch of it, and a fork for the verifier.
+    let all_or_none = |bit: u32| core::hint::black_box(bit).wrapping_neg();
     let mut product = 0;
     for _ in 0..u32::BITS {
-        product ^= b * (a >> 31);
+        product ^= b & all_or_none(a >> 31);
         a <<= 1;
-        b = (b >> 1) ^ (CASTAGNOLI * (b & 1));
+        b = (b >> 1) ^ (CASTAGNOLI & all_or_none(b & 1));
     }
     product
 }

@@ -48,8 +48,11 @@ fn acquire(cx: &Context, reply: &Tuple, take_closed: bool) -> bool {
         }
         CLAIMS.remove(reply);
     }
-    // The backend may have opened a flow the other way, with this very tuple as its key.
-    if let Some(flow) = FLOWS.find(reply) {
+    // The backend may have opened a flow the other way, with this very tuple as its key. If no
+    // translation is involved, that is the same connection seen from its other end.
+    if *reply != cx.key.reversed()
+        && let Some(flow) = FLOWS.find(reply)
+    {
         if !gives_way(flow) {
             return false;
         }

@@ -50,10 +50,11 @@ fn serve(skb: Skb, cx: &mut Context) -> Result<Exit, Exit> {
     let exit = if flow.mode.contains(Mode::FROM_HOST) {
         // It was translated whole on its way out.
         cx.translated = cx.key.reversed();
-        if flow.service == ServiceId::NONE {
-            Exit::Onward
-        } else {
+        // Only what comes from the backend's side is spared the check of its source's route.
+        if flow.service != ServiceId::NONE && routed_as(skb.device()) == flow.forward.hop.to {
             Exit::Host
+        } else {
+            Exit::Onward
         }
     } else if let Some(exit) = shortcut(skb, cx, flow, direction) {
         exit

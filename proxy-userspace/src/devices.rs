@@ -15,6 +15,7 @@ use std::{
 };
 
 use anyhow::Result;
+use nix::net::if_::if_nametoindex;
 use proxy_common::{
     net::Socket,
     node::{Attachment, Device},
@@ -178,6 +179,10 @@ impl Devices {
         }
         let before = last.map(|(placed, _)| *placed);
         let tc = self.attacher.place_tc(index, name, placement, before);
+        // CNI plugins rename and move a device as soon as they have made it. That event is next.
+        if tc.is_err() && if_nametoindex(name) != Ok(index) {
+            return Ok(false);
+        }
         let xdp = tc
             .as_ref()
             .ok()

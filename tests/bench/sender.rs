@@ -9,11 +9,9 @@ use anyhow::{Context, Result};
 use lab::Machine;
 use nix::{
     errno::Errno,
-    ifaddrs::getifaddrs,
     libc::{self, c_int, iovec, mmsghdr},
-    sys::socket::bind,
 };
-use socket2::{Domain, Socket, Type};
+use socket2::Socket;
 
 const BATCH: u16 = 250;
 
@@ -42,7 +40,7 @@ impl Sender {
             message
         };
         Ok(Self {
-            socket: machine.enter(|| open(device))?,
+            socket: open(machine, device)?,
             next: 0,
             messages: buffers
                 .iter_mut()
@@ -73,15 +71,8 @@ impl Sender {
     }
 }
 
-/// With no protocol, the socket receives nothing and costs the receive path nothing.
-fn open(device: &str) -> Result<Socket> {
-    let socket = Socket::new(Domain::PACKET, Type::RAW, None)?;
-    let link = getifaddrs()?
-        .filter(|entry| entry.interface_name == device)
-        .find_map(|entry| entry.address?.as_link_addr().copied())
-        .with_context(|| format!("no device {device}"))?;
-    bind(socket.as_raw_fd(), &link)?;
-
+fn open(machine: &Machine, device: &str) -> Result<Socket> {
+    let socket = machine.packet_socket(device)?;
     let (on, size): (c_int, _) = (1, size_of::<c_int>().try_into()?);
     // SAFETY: the option takes an `int`, and gets the address and size of one.
     Errno::result(unsafe {

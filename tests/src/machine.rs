@@ -12,9 +12,12 @@ use std::{
 
 use anyhow::{Context, Result};
 use nix::{
+    ifaddrs::getifaddrs,
     mount::{MsFlags, mount},
     sched::{CloneFlags, setns, unshare},
+    sys::socket::bind,
 };
+use socket2::{Domain, Socket, Type};
 
 use crate::{
     Family, TARGET_PORT, address::Addresses, confine::ensure_confined, daemon::output_of,
@@ -126,6 +129,19 @@ impl Machine {
                 fs::write(format!("/proc/sys/{name}"), value)
                     .with_context(|| format!("setting {name}"))
             })
+        })
+    }
+
+    /// Sends whole frames out of `device`. It receives nothing, and costs the receive path nothing.
+    pub fn packet_socket(&self, device: &str) -> Result<Socket> {
+        self.enter(|| {
+            let socket = Socket::new(Domain::PACKET, Type::RAW, None)?;
+            let link = getifaddrs()?
+                .filter(|entry| entry.interface_name == device)
+                .find_map(|entry| entry.address?.as_link_addr().copied())
+                .with_context(|| format!("no device {device}"))?;
+            bind(socket.as_raw_fd(), &link)?;
+            Ok(socket)
         })
     }
 

@@ -3,7 +3,8 @@
 use std::net::SocketAddr;
 
 use anyhow::{Context, Result, ensure};
-use lab::{Lab, Scenario};
+use lab::{Lab, Scenario, eventually};
+use serde_json::json;
 
 use super::{
     packet::{ACK, Body, Packet, SYN},
@@ -23,6 +24,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(fragments_follow_their_first),
         Scenario::new(fragment_before_its_first_is_dropped),
         Scenario::new(other_traffic_is_untouched),
+        Scenario::new(only_frames_of_no_vlan_are_translated),
     ]
 }
 
@@ -190,4 +192,31 @@ fn other_traffic_is_untouched(lab: &Lab) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// These frames are really sent, since only a receiving kernel moves a tag out of its frame.
+fn only_frames_of_no_vlan_are_translated(lab: &Lab) -> Result<()> {
+    let (rig, node) = (Rig::new(lab)?, lab.node(0));
+    let wire = lab.router.packet_socket(lab.router.port(node))?;
+    let (in_vlan_7, priority_alone) = (0x0007_u16, 0xa000);
+    for tag in [in_vlan_7, priority_alone] {
+        let datagram = Packet::new((rig.client.ip(), tag).into(), rig.frontend, Body::Udp(1));
+        let mut frame = rig.inbound(&datagram.bytes());
+        frame.splice(12..12, [0x8100, tag].map(u16::to_be_bytes).concat());
+        wire.send(&frame)?;
+    }
+    eventually("one flow is opened", || {
+        let flows = node.sluice_json(&format!("flows --address {}", rig.frontend.ip()))?;
+        let clients: Vec<_> = flows
+            .as_array()
+            .into_iter()
+            .flatten()
+            .map(|flow| &flow["client"])
+            .collect();
+        ensure!(
+            clients == [&json!(SocketAddr::new(rig.client.ip(), priority_alone))],
+            "{flows}"
+        );
+        Ok(())
+    })
 }
