@@ -1,7 +1,7 @@
 //! The generator: a Service and its slices, as the dice fall. The API server accepts them all.
 
 use lab::{
-    Family, Protocol, TARGET_PORT,
+    Family, GREETING_PORT, Protocol, TARGET_PORT,
     address::{
         self, Addresses, CLUSTER_IPS, EXTERNAL_IPS, LOAD_BALANCER_IPS, NODES, OUTSIDE_CLIENTS,
         OUTSIDE_SERVERS, PODS, Subnet,
@@ -223,7 +223,10 @@ impl Draft<'_> {
             endpoint
         });
         let ports = self.ports.iter().map(|port| {
-            let mut entry = port_entry(port, TARGET_PORT);
+            let mut entry = match port.protocol {
+                Protocol::Tcp => port_entry(port, GREETING_PORT),
+                Protocol::Udp => port_entry(port, TARGET_PORT),
+            };
             match self.dice.pick(
                 &format!("slice {n}'s ports"),
                 &mostly("", &["name", "protocol"]),

@@ -6,7 +6,7 @@ use std::{collections::HashMap, net::IpAddr, sync::Mutex};
 
 use anyhow::{Result, ensure};
 use lab::{
-    Cluster, Family, Machine, Network, Pod,
+    Cluster, Family, Machine, Network, Pod, Server,
     address::{
         self, Addresses, CLUSTER_IPS, EXTERNAL_IPS, GATEWAY, LOAD_BALANCER_IPS, OUTSIDE_SERVERS,
         pod_subnet,
@@ -50,6 +50,7 @@ pub fn is_of_the_node(ip: IpAddr) -> bool {
 }
 
 pub struct World {
+    _greeters: Vec<Server>,
     pods: Vec<Pod>,
     pub cluster: Cluster,
     /// How many flows each path has had, so that none meets an earlier one's translation.
@@ -64,7 +65,13 @@ impl World {
             ensure!(pod.addresses() == expected, "{name} is not at {expected:?}");
             Ok(pod)
         };
-        let pods = PODS.iter().map(add_pod).collect::<Result<_>>()?;
+        let pods: Vec<_> = PODS.iter().map(add_pod).collect::<Result<_>>()?;
+        let others: [&Machine; _] = [cluster.node(0), cluster.node(1), &cluster.outside_server];
+        let greeters =
+            pods.iter().map(|pod| &**pod).chain(others).map(|machine| {
+                machine.enter(|| Server::greeter(machine.name(), machine.addresses()))
+            });
+        let greeters = greeters.collect::<Result<_>>()?;
         let node = cluster.node(0);
         if !network.has_bridge() {
             let Addresses { v4, v6 } = second_address();
@@ -81,6 +88,7 @@ impl World {
             .into_iter()
             .try_for_each(|family| route_services(&cluster, family))?;
         Ok(Self {
+            _greeters: greeters,
             pods,
             cluster,
             flows_on: Mutex::default(),

@@ -40,7 +40,7 @@ pub use topology::{
 pub use traffic::{
     Protocol,
     outcome::{Answer, Outcome},
-    server::TARGET_PORT,
+    server::{GREETING_PORT, Server, TARGET_PORT},
     tcp::Connection,
     udp::Datagrams,
     volley::Flow,

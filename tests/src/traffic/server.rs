@@ -21,6 +21,9 @@ use crate::{Family, address::Addresses};
 /// The port of every machine's server.
 pub const TARGET_PORT: u16 = 8080;
 
+/// The port of a [`Server::greeter`].
+pub const GREETING_PORT: u16 = 8081;
+
 const BACKLOG: i32 = 1024;
 /// Room for the datagrams of several volleys.
 const RECEIVE_BUFFER: usize = 2 << 20;
@@ -50,6 +53,33 @@ impl Server {
             thread::spawn(move || answer_datagrams(&udp, &udp_name, &stopped));
         }
         Ok(server)
+    }
+
+    /// Answers each TCP connection unasked, and closes it. It needs no thread for each, and so
+    /// keeps up with volleys on a busy machine.
+    pub fn greeter(name: &str, addresses: Addresses) -> Result<Self> {
+        let listen = |family| {
+            let tcp = bind(
+                SocketAddr::new(addresses.get(family), GREETING_PORT),
+                Type::STREAM,
+            )?;
+            tcp.listen(BACKLOG)?;
+            let (listener, name) = (TcpListener::from(tcp.try_clone()?), name.to_owned());
+            thread::spawn(move || {
+                while let Ok((mut stream, peer)) = listener.accept() {
+                    // The client notices a lost answer.
+                    let _ = stream.write_all(format!("{name} {peer}\n").as_bytes());
+                }
+            });
+            Ok(tcp)
+        };
+        Ok(Self {
+            sockets: Family::BOTH
+                .into_iter()
+                .map(listen)
+                .collect::<Result<_>>()?,
+            stopped: Arc::default(),
+        })
     }
 }
 

@@ -1,7 +1,7 @@
 //! Many flows at once, so that those which meet silence wait together.
 
 use std::{
-    io::{self, ErrorKind, Read as _},
+    io::{self, Read as _},
     net::SocketAddr,
     thread,
     time::{Duration, Instant},
@@ -28,7 +28,8 @@ pub struct Flow {
 }
 
 impl Machine {
-    /// Opens `flows` in order and asks on each. It gives up on them once none stirs for `patience`.
+    /// Opens `flows` in order, and gives up on them once none stirs for `patience`.
+    /// A TCP flow must lead to a [greeter](crate::Server::greeter).
     pub fn volley(&self, flows: &[Flow], patience: Duration) -> Result<Vec<Outcome>> {
         self.enter(|| {
             let mut outcomes = Vec::new();
@@ -64,7 +65,6 @@ fn await_outcomes(calls: &mut [Call], patience: Duration) -> Result<()> {
 
 struct Call {
     socket: Socket,
-    has_asked: bool,
     /// What it would be if the call ended now.
     outcome: Outcome,
 }
@@ -85,23 +85,26 @@ impl Call {
         socket.set_linger(Some(Duration::ZERO))?;
         socket.set_reuse_address(true)?;
         socket.bind(&SocketAddr::new(family.unspecified(), flow.from_port).into())?;
-        let outcome = match socket.connect(&flow.to.into()) {
-            Err(error) if error.raw_os_error() != Some(EINPROGRESS) => Outcome::of_error(error)?,
+        let sent = socket
+            .connect(&flow.to.into())
+            .and_then(|()| match flow.protocol {
+                Protocol::Tcp => Ok(()),
+                Protocol::Udp => socket.send(b"who").map(drop),
+            });
+        let outcome = match sent {
+            // With the last two, this machine dropped the packet. A refusal may still come.
+            Err(error) if !matches!(error.raw_os_error(), Some(EINPROGRESS | EPERM | ENOBUFS)) => {
+                Outcome::of_error(error)?
+            }
             _ => Outcome::TimedOut,
         };
-        let mut call = Self {
-            socket,
-            has_asked: false,
-            outcome,
-        };
-        call.advance()?;
-        Ok(call)
+        Ok(Self { socket, outcome })
     }
 
     fn advance(&mut self) -> Result<()> {
         let mut reply = [0; 256];
         if self.outcome == Outcome::TimedOut {
-            self.outcome = match self.converse(&mut reply) {
+            self.outcome = match self.receive(&mut reply) {
                 Ok(0) => Outcome::Broken,
                 Ok(length) => Outcome::Answered(Answer::parse(str::from_utf8(&reply[..length])?)?),
                 Err(error) => Outcome::of_error(error)?,
@@ -110,20 +113,11 @@ impl Call {
         Ok(())
     }
 
-    fn converse(&mut self, reply: &mut [u8]) -> io::Result<usize> {
+    fn receive(&mut self, reply: &mut [u8]) -> io::Result<usize> {
         // An ICMP error that arrives during `connect` shows only here, until the next SYN.
-        if let Some(error) = self.socket.take_error()? {
-            return Err(error);
+        match self.socket.take_error()? {
+            Some(error) => Err(error),
+            None => self.socket.read(reply),
         }
-        if !self.has_asked {
-            match self.socket.send(b"who\n") {
-                // This machine dropped the packet. A refusal may be on its way all the same.
-                Err(error) if matches!(error.raw_os_error(), Some(EPERM | ENOBUFS)) => {}
-                result => drop(result?),
-            }
-            self.has_asked = true;
-            return Err(ErrorKind::WouldBlock.into());
-        }
-        self.socket.read(reply)
     }
 }
