@@ -24,7 +24,7 @@ macro_rules! counters {
         impl Counter {
             pub const ALL: &[Self] = &[$(Self::$variant),+];
 
-            pub fn name(self) -> &'static str {
+            pub const fn name(self) -> &'static str {
                 match self {
                     $(Self::$variant => $name,)+
                 }
@@ -80,4 +80,6 @@ counters! {
     18 LostRace "lost_race" Dropped,
     /// The kernel refused to change the packet.
     19 RewriteFailed "rewrite_failed" Dropped,
+    /// The CNI masquerades the connection, but has let this packet by as invalid.
+    20 EscapedMasquerade "escaped_masquerade" Dropped,
 }

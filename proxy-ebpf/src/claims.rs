@@ -21,7 +21,9 @@ const TAKE_CLOSED_FROM: u32 = 8;
 #[inline(always)]
 pub fn owner(reply: &Tuple, key: &mut Tuple) -> Option<&'static mut Flow> {
     *key = CLAIMS.find(reply)?.key(reply.protocol);
-    FLOWS.find(key).filter(|flow| flow.answers_to(key, reply))
+    // A flow that is being confirmed can slip past one search, but not two.
+    let flow = FLOWS.find(key).or_else(|| FLOWS.find(key));
+    flow.filter(|flow| flow.answers_to(key, reply))
 }
 
 /// Claims `reply` for the flow with the context's key, unless a live flow has it.

@@ -9,6 +9,33 @@ use proxy_common::counter::Counter;
 
 use crate::context::Context;
 
+const NAME_LENGTH: usize = 24;
+
+/// Padded with spaces. A table of pointers to names would need relocations that aya lacks.
+#[expect(clippy::indexing_slicing, reason = "evaluated at compile time")]
+static NAMES: [[u8; NAME_LENGTH]; Counter::ALL.len()] = {
+    let mut names = [[b' '; NAME_LENGTH]; _];
+    let mut index = 0;
+    while index < names.len() {
+        let name = Counter::ALL[index].name().as_bytes();
+        names[index]
+            .split_at_mut(name.len())
+            .0
+            .copy_from_slice(name);
+        index += 1;
+    }
+    names
+};
+
+#[inline(always)]
+fn name(reason: Counter) -> &'static str {
+    // The verifier needs to see the bound, which the compiler knows and would leave out.
+    let name = NAMES.get(core::hint::black_box(reason as usize));
+    let name = name.unwrap_or(&[b' '; NAME_LENGTH]);
+    // SAFETY: It is a `str` with spaces after it.
+    unsafe { str::from_utf8_unchecked(name) }
+}
+
 #[inline(always)]
 pub fn opened(cx: &Context) {
     #[inline(never)]
@@ -33,12 +60,12 @@ pub fn stopped(cx: &Context, reason: Counter) {
     fn log(cx: &Context, reason: Counter) {
         debug!(
             cx,
-            "stopped [{:i}]:{} to [{:i}]:{}: counter {}",
+            "stopped [{:i}]:{} to [{:i}]:{}: {}",
             cx.packet.tuple.source.octets,
             cx.packet.tuple.source_port,
             cx.packet.tuple.destination.octets,
             cx.packet.tuple.destination_port,
-            reason as u32,
+            name(reason),
         );
     }
     if level_enabled(Level::Debug) {

@@ -92,6 +92,11 @@ fn translated_at_ingress(cx: &mut Context) -> Option<&'static mut Flow> {
 #[inline(always)]
 fn to_backend(skb: Skb, cx: &mut Context, flow: &mut Flow) -> Result<Exit, Exit> {
     if flow.mode.contains(Mode::TO_MASQUERADE) {
+        // The handshake came by under another tuple. The backend would reset this one, and that
+        // reset would be translated into one that ends the client's connection.
+        if flow.mode.contains(Mode::CONFIRMED) && cx.key.protocol != Protocol::UDP {
+            return Err(Exit::Stop(Counter::EscapedMasquerade));
+        }
         claims::masquerade(cx, flow, skb.device()).map_err(Exit::Stop)?;
     }
     cx.translated = flow.outer(&cx.key);
@@ -121,7 +126,7 @@ fn of_host(skb: Skb, cx: &mut Context) -> Result<&'static mut Flow, Exit> {
             return Err(Exit::Untouched);
         }
         _ if skb.is_forwarded() => return Err(Exit::Stop(Counter::DeviceNotCovered)),
-        Some(_) => return Err(Exit::Stop(Counter::UnknownConnection)),
+        Some(_) => return Err(Exit::Stop(flows::why_unknown(cx))),
         None => return Err(Exit::Stop(Counter::UnknownPort)),
     };
     flows::open(cx, service, treatment, LOOPBACK).map_err(Exit::Stop)?;

@@ -55,7 +55,8 @@ fn recheck(cx: &Context, flow: &mut Flow, device: u32) -> bool {
     if is_astray {
         count(Counter::FlowsHealed);
     }
-    if is_over || is_astray || !flow.mode.contains(Mode::CONFIRMED) && !claims::renew(cx, flow) {
+    let has_its_tuples = || flow.mode.contains(Mode::CONFIRMED) || claims::renew(cx, flow);
+    if is_over || is_astray || !has_its_tuples() {
         FLOWS.remove(&cx.key);
         claims::give_up(cx, flow);
         return false;
@@ -150,6 +151,15 @@ fn mode(cx: &Context, service: ServiceId, treatment: Treatment) -> Mode {
     mode
 }
 
+/// Why this packet found no flow. One that was being confirmed just then must not be reset.
+#[inline(always)]
+pub fn why_unknown(cx: &Context) -> Counter {
+    match FLOWS.find(&cx.packet.tuple) {
+        Some(_) => Counter::LostRace,
+        None => Counter::UnknownConnection,
+    }
+}
+
 /// The flow that [`open`] has just made, or the one that was there first.
 #[inline(always)]
 pub fn opened(cx: &Context, device: u32) -> Result<&'static mut Flow, Counter> {
@@ -173,7 +183,12 @@ pub fn track(cx: &mut Context, flow: &mut Flow, direction: Direction) -> Result<
         return Ok(());
     }
     flow.observe(direction, &cx.packet.segment, cx.now);
-    if flow.is_misfiled(cx.key.protocol) && !refile(cx, flow) && flow.service != ServiceId::NONE {
+    if !flow.is_misfiled(cx.key.protocol) {
+        return Ok(());
+    }
+    // A flow that is no Service's does without a place.
+    let needs_a_place = flow.service != ServiceId::NONE;
+    if !refile(cx, flow) && needs_a_place {
         return Err(Counter::FlowTableFull);
     }
     Ok(())

@@ -145,7 +145,7 @@ fn stray(skb: Skb, cx: &mut Context) -> Exit {
     let role = role_of(&cx.packet.tuple.destination);
     // On any other address it may belong to the node, or to whoever else has that address.
     if role.contains(AddressRole::CLUSTER_IP) || would_loop(skb, cx, role) {
-        Exit::Stop(Counter::UnknownConnection)
+        Exit::Stop(flows::why_unknown(cx))
     } else {
         Exit::Untouched
     }

@@ -109,8 +109,9 @@ pub fn count(counter: Counter) {
 #[inline(always)]
 fn value<V: Pod>(found: Option<*mut V>) -> Option<&'static mut V> {
     // SAFETY: The kernel keeps a value's memory, aligned and of its type, for the rest of this
-    // run, and no reference outlives a run. Another CPU may write it meanwhile, but `V` is valid
-    // with any bits, and the verifier checks each access whatever is read.
+    // run, and no reference outlives a run. Another CPU may write it meanwhile, or even delete the
+    // entry and have the memory used for another. But `V` is valid with any bits,
+    // and the verifier checks each access whatever is read.
     found.map(|pointer| unsafe { &mut *pointer })
 }
 

@@ -34,6 +34,7 @@ use crate::{
     logging,
     metrics::{self, Answers, api::ApiMetrics, sync::SyncMetrics},
     model::cluster::Change,
+    on_link,
     plan::surroundings::Rules,
     source::{api, manifests},
     sweeper, tuning,
@@ -116,18 +117,19 @@ async fn serve(mut config: Config) -> Result<()> {
     parts.spawn(metrics_port.serve(routes));
 
     let (addresses_in, addresses) = watch::channel(BTreeSet::new());
+    let (subnets_in, subnets) = watch::channel(Vec::new());
     let (covered, is_covered) = oneshot::channel();
     let devices = Devices::adopt(config.devices, programs, maps.clone())?;
     parts.spawn(on_thread("devices", || {
-        devices.follow(addresses_in, covered)
+        devices.follow(addresses_in, subnets_in, covered)
     })?);
 
     // Services wait for every device, or a flow could be translated one way only.
     if is_covered.await.is_ok() {
-        let (sweeper_maps, sweeper_addresses) = (maps.clone(), addresses.clone());
-        parts.spawn(on_thread("sweeper", || {
-            sweeper::run(sweeper_maps, sweeper_addresses)
-        })?);
+        let sweeper = sweeper::run(maps.clone(), addresses.clone());
+        parts.spawn(on_thread("sweeper", || sweeper)?);
+        let on_link = on_link::follow(maps.clone(), addresses.clone(), subnets);
+        parts.spawn(on_thread("on-link", || on_link)?);
         let inputs = sync::Inputs {
             rules: config.rules,
             node_ip: config.node_ip,

@@ -5,8 +5,9 @@ use std::{fs, path::Path};
 use anyhow::{Context as _, Result};
 
 use crate::{
-    devices::{attach, on_link::OnLink},
+    devices::attach,
     kernel::pins::{self, Lock},
+    on_link,
 };
 
 pub fn run() -> Result<()> {
@@ -23,11 +24,7 @@ pub fn run() -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_io()
         .build()?;
-    runtime.block_on(async {
-        let (connection, netlink, _) = rtnetlink::new_connection()?;
-        tokio::spawn(connection);
-        OnLink::default().install(&netlink).await
-    })?;
+    runtime.block_on(on_link::remove_all())?;
     for link in fs::read_dir(pins::links())? {
         pins::remove_link(&link?.path())?;
     }

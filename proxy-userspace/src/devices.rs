@@ -4,8 +4,8 @@
 
 pub mod attach;
 mod links;
-pub mod on_link;
 mod placement;
+mod qdisc;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -17,17 +17,16 @@ use std::{
 use anyhow::Result;
 use nix::net::if_::if_nametoindex;
 use proxy_common::{
-    net::Socket,
-    node::{Attachment, Device},
-    service::{Frontend, FrontendKind, Text},
+    node::{Attachment, Device, Hooks},
+    service::Text,
 };
 use tokio::sync::{oneshot, watch};
 use tracing::{debug, warn};
 
+pub use self::links::Subnet;
 use self::{
     attach::Attacher,
     links::{Network, Watcher},
-    on_link::OnLink,
     placement::Placement,
 };
 use crate::{
@@ -52,9 +51,6 @@ pub struct Devices {
     attacher: Attacher,
     written: BTreeMap<u32, Device>,
     attached: BTreeMap<u32, (Placement, Attachment)>,
-    /// The LoadBalancer IPs and externalIPs, with their ports.
-    external: Vec<Socket>,
-    on_link: Option<OnLink>,
 }
 
 impl Devices {
@@ -63,17 +59,16 @@ impl Devices {
             attacher: Attacher::new(programs, options.prefer_clsact),
             written: maps.devices.entries()?,
             attached: BTreeMap::new(),
-            external: external_frontends(&maps)?,
-            on_link: None,
             options,
             maps,
         })
     }
 
-    /// Publishes the node's `addresses`, and says `covered` once every device has been seen to.
+    /// Publishes the node's `addresses` and `subnets`, and says `covered` once every device has been seen to.
     pub async fn follow(
         mut self,
         addresses: watch::Sender<BTreeSet<IpAddr>>,
+        subnets: watch::Sender<Vec<Subnet>>,
         covered: oneshot::Sender<()>,
     ) -> Result<()> {
         let mut watcher = Watcher::start().await?;
@@ -88,18 +83,14 @@ impl Devices {
             }
         }
         let mut covered = Some(covered);
-        let (mut is_complete, mut has_new_frontends) = (false, false);
+        let mut is_complete = false;
         loop {
             let news = watcher.take_news();
             if news.devices || !is_complete {
                 // Before any flow can be masqueraded to a new address, the sweeper knows of it.
-                let local = watcher.network.local_addresses();
-                addresses.send_if_modified(|known| std::mem::replace(known, local) != *known);
+                publish(&addresses, watcher.network.local_addresses());
+                publish(&subnets, watcher.network.subnets());
                 is_complete = self.cover(&watcher.network)?;
-            }
-            if news.devices || has_new_frontends {
-                self.route_on_link(&watcher).await;
-                has_new_frontends = false;
             }
             if news.routes || news.devices {
                 self.maps.new_epoch()?;
@@ -108,12 +99,7 @@ impl Devices {
                 let _ = covered.send(());
             }
             tokio::select! {
-                biased;
                 received = watcher.receive() => watcher.apply(received?).await?,
-                () = self.maps.frontends_changed.notified() => {
-                    self.external = external_frontends(&self.maps)?;
-                    has_new_frontends = true;
-                }
                 () = tokio::time::sleep(RETRY), if !is_complete => {}
             }
         }
@@ -150,17 +136,6 @@ impl Devices {
         Ok(is_complete)
     }
 
-    async fn route_on_link(&mut self, watcher: &Watcher) {
-        let wanted = OnLink::among(&self.external, &watcher.network);
-        if self.on_link.as_ref() != Some(&wanted) {
-            let installed = wanted.install(&watcher.requests).await;
-            if let Err(error) = &installed {
-                warn!("the host may not reach frontends in its own subnets: {error:#}");
-            }
-            self.on_link = installed.is_ok().then_some(wanted);
-        }
-    }
-
     fn describe(&mut self, index: u32, device: Device) -> Result<()> {
         if self.written.get(&index) != Some(&device) {
             self.maps.devices.put(&index, device)?;
@@ -179,49 +154,38 @@ impl Devices {
         }
         let before = last.map(|(placed, _)| *placed);
         let tc = self.attacher.place_tc(index, name, placement, before);
-        // CNI plugins rename and move a device as soon as they have made it. That event is next.
-        if tc.is_err() && if_nametoindex(name) != Ok(index) {
-            return Ok(false);
-        }
-        let xdp = tc
-            .as_ref()
-            .ok()
-            .map(|_| self.attacher.place_xdp(index, name, placement.xdp));
-        let outcomes = [Some(&tc), xdp.as_ref()];
-        let outcomes = || outcomes.iter().flatten();
-        let problem = outcomes().find_map(|outcome| outcome.as_ref().err());
+        let is_attached = tc.is_ok();
+        let (hooks, problem) = match tc {
+            // CNI plugins rename and move a device as soon as they have made it. That event is next.
+            Err(_) if if_nametoindex(name) != Ok(index) => return Ok(false),
+            Err(error) => (Hooks::empty(), format!("{error:#}")),
+            Ok(tc) => match self.attacher.place_xdp(index, name, placement.xdp) {
+                Ok(xdp) => (tc | xdp, placement.problem.to_owned()),
+                Err(error) => (tc, format!("{error:#}")),
+            },
+        };
         let status = Attachment {
             device: Text::new(name),
-            hooks: outcomes()
-                .filter_map(|outcome| outcome.as_ref().ok().copied())
-                .collect(),
-            problem: Text::new(
-                &problem
-                    .map(|error| format!("{error:#}"))
-                    .unwrap_or_default(),
-            ),
+            hooks,
+            problem: Text::new(&problem),
         };
         if self.maps.attachments.get(&index)? != Some(status) {
             self.maps.attachments.put(&index, status)?;
-            match problem {
-                Some(error) => warn!("device {name:?}: {error:#}"),
-                None => debug!("device {name:?}: {placement:?}"),
+            debug!("device {name:?}: {placement:?}");
+            if !problem.is_empty() {
+                warn!("device {name:?}: {problem}");
             }
         }
-        if tc.is_ok() {
+        if is_attached {
             self.attached.insert(index, (placement, status));
         } else {
             self.attached.remove(&index);
         }
-        Ok(tc.is_ok())
+        Ok(is_attached)
     }
 }
 
-fn external_frontends(maps: &Maps) -> Result<Vec<Socket>> {
-    let frontends: Vec<(Socket, Frontend)> = maps.frontends.entries()?;
-    let kinds = [FrontendKind::LOAD_BALANCER, FrontendKind::EXTERNAL_IP];
-    let external = frontends
-        .iter()
-        .filter(|(_, frontend)| kinds.contains(&frontend.kind));
-    Ok(external.map(|(socket, _)| *socket).collect())
+/// Wakes the readers only if the value is news.
+fn publish<T: PartialEq>(channel: &watch::Sender<T>, value: T) {
+    channel.send_if_modified(|known| std::mem::replace(known, value) != *known);
 }

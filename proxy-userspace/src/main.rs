@@ -20,6 +20,7 @@ mod kernel;
 mod logging;
 mod metrics;
 mod model;
+mod on_link;
 mod plan;
 mod reconcile;
 mod source;

@@ -190,8 +190,12 @@ fn clsact_serves_and_cleanup_removes_it(lab: &Lab) -> Result<()> {
     pod.glance(Protocol::Udp, web.cluster_ip())?
         .is(&lab::Outcome::TimedOut)?;
 
+    node.ip("link add shaped type veth peer name shaped-peer")?;
+    node.run("tc qdisc add dev shaped ingress")?;
     for _ in 0..2 {
         node.agent.start_with(&["--prefer-clsact"])?;
+        let problem = "attaching to egress: it has an `ingress` qdisc, which excludes `clsact`";
+        equal(&device(lab, "shaped")?["problem"], &json!(problem))?;
         all_reach(lab, &[&pod, node, &lab.outside_client], &web, &backend)?;
         ensure!(filters()? == 1, "{} filters", filters()?);
         node.agent.kill()?;

@@ -176,7 +176,7 @@ fn device_without_link_header_is_served(lab: &Lab) -> Result<()> {
     let _tunnel = Tunnel::new(node, &remote)?;
     let near = lab.publish(lab.service("near").exposed().backends(&[&pod]))?;
     let far = lab.publish(lab.service("far").exposed().backends(&[&remote]))?;
-    let none = lab.publish(lab.service("none").exposed())?;
+    let empty = lab.publish(lab.service("empty").exposed())?;
     lab.await_served(&remote)?;
 
     remote.reaches(near.at(Frontend::NodePort(0)), &pod)?;
@@ -186,7 +186,7 @@ fn device_without_link_header_is_served(lab: &Lab) -> Result<()> {
     }
     all_of(&Protocol::BOTH, |&protocol| {
         remote
-            .dial(protocol, none.at(Frontend::LoadBalancer))?
+            .dial(protocol, empty.at(Frontend::LoadBalancer))?
             .is(&Outcome::Refused)
     })
 }

@@ -5,16 +5,19 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Context as _, Result, anyhow, bail};
 use aya::programs::{
     Link as _, LinkOrder, ProgramError, SchedClassifier, TcAttachType, XdpMode,
     links::{FdLink, PinnedLink},
     tc::{self, NlOptions, SchedClassifierLink, TcAttachOptions, TcHandle},
 };
-use nix::libc;
+use nix::{libc, net::if_::if_nametoindex};
 use proxy_common::node::Hooks;
 
-use super::placement::{Placement, Xdp};
+use super::{
+    placement::{Placement, Xdp},
+    qdisc::ingress_qdisc,
+};
 use crate::kernel::{pins, programs::Programs};
 
 /// Sluice goes first, because another program's `TC_ACT_OK` would end the chain before it. It
@@ -156,8 +159,14 @@ fn our_filter(device: &str, hook: TcAttachType) -> std::io::Result<SchedClassifi
 }
 
 fn attach_clsact(program: &mut SchedClassifier, device: &str, hook: TcAttachType) -> Result<()> {
-    // This fails if the qdisc is there already. Any other failure shows in the next step.
-    let _ = tc::qdisc_add_clsact(device);
+    if let Err(error) = tc::qdisc_add_clsact(device) {
+        match ingress_qdisc(if_nametoindex(device)?)?.as_deref() {
+            Some("clsact") => {}
+            // That one would take the egress filter too, and run it on the way in.
+            Some(other) => bail!("it has an `{other}` qdisc, which excludes `clsact`"),
+            None => return Err(error.into()),
+        }
+    }
     let id = program
         .attach_to_link(our_filter(device, hook)?)
         .or_else(|_| {

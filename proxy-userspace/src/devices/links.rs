@@ -8,7 +8,9 @@ use std::{
 
 use anyhow::{Context as _, Result};
 use futures::{StreamExt as _, TryStreamExt as _, channel::mpsc::UnboundedReceiver};
+use ipnet::IpNet;
 use netlink_sys::{AsyncSocket as _, SocketAddr};
+use nix::sys::socket::{setsockopt, sockopt::RcvBufForce};
 use rtnetlink::{
     Handle, MulticastGroup as Group,
     packet_core::{NetlinkMessage, NetlinkPayload},
@@ -43,7 +45,15 @@ pub struct LinkAddress {
     pub is_source: bool,
 }
 
-#[derive(Debug, Default)]
+/// A prefix that is on-link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Subnet {
+    /// With the node's own address in it.
+    pub net: IpNet,
+    pub mtu: u32,
+}
+
+#[derive(Debug, Default, PartialEq, Eq)]
 pub struct Network {
     pub links: BTreeMap<u32, Link>,
 }
@@ -51,6 +61,16 @@ pub struct Network {
 impl Network {
     pub fn own_links(&self) -> impl Iterator<Item = &Link> {
         self.links.values().filter(|link| link.name != IPVS_DEVICE)
+    }
+
+    pub fn subnets(&self) -> Vec<Subnet> {
+        let mut subnets = Vec::new();
+        for link in self.own_links() {
+            let sources = link.addresses.iter().filter(|address| address.is_source);
+            let nets = sources.filter_map(|address| IpNet::new(address.ip, address.prefix).ok());
+            subnets.extend(nets.map(|net| Subnet { net, mtu: link.mtu }));
+        }
+        subnets
     }
 
     /// Leaves out IPv6's link-local addresses, of which every pod's device brings another.
@@ -77,7 +97,7 @@ pub struct Watcher {
     news: News,
     neighbours: HashMap<(u32, IpAddr), Vec<u8>>,
     events: UnboundedReceiver<(NetlinkMessage<Message>, SocketAddr)>,
-    pub requests: Handle,
+    requests: Handle,
 }
 
 impl Watcher {
@@ -94,7 +114,8 @@ impl Watcher {
         ];
         // Subscribing first, no change falls between the listing and the events.
         let (mut listener, _, events) = rtnetlink::new_multicast_connection(&groups)?;
-        listener.socket_mut().socket_mut().set_rx_buf_sz(4 << 20)?;
+        // Within a user namespace this fails, and an overrun is merely more likely.
+        let _ = setsockopt(listener.socket_mut().socket_ref(), RcvBufForce, &(4 << 20));
         let (connection, requests, _) = rtnetlink::new_connection()?;
         tokio::spawn(listener);
         tokio::spawn(connection);
@@ -138,7 +159,22 @@ impl Watcher {
         Ok(())
     }
 
+    /// A dump can skip entries while others come and go, and a skipped link would be detached.
     async fn list(&mut self) -> Result<()> {
+        const MOST_DUMPS: usize = 20;
+        let mut outcome = Ok(());
+        self.network = Network::default();
+        for _ in 0..MOST_DUMPS {
+            let last = mem::take(&mut self.network);
+            outcome = self.dump().await;
+            if outcome.is_ok() && self.network == last {
+                break;
+            }
+        }
+        outcome
+    }
+
+    async fn dump(&mut self) -> Result<()> {
         let links = self
             .requests
             .link()
@@ -159,7 +195,6 @@ impl Watcher {
                 .await
                 .context("listing addresses")?,
         );
-        self.network.links.clear();
         self.neighbours.clear();
         for message in all {
             self.note(message);
@@ -249,7 +284,7 @@ impl Watcher {
             match attribute {
                 NeighbourAttribute::Destination(NeighbourAddress::Inet(v4)) => ip = Some(v4.into()),
                 NeighbourAttribute::Destination(NeighbourAddress::Inet6(v6)) => {
-                    ip = Some(v6.into())
+                    ip = Some(v6.into());
                 }
                 NeighbourAttribute::LinkLayerAddress(address) if exists => mac = Some(address),
                 _ => {}

@@ -23,10 +23,8 @@ pub fn of_port(
     let is_local = |endpoint: &Endpoint| node.hosts(endpoint);
 
     let cluster_conditions = usable(all());
-    let in_topology = topology(
-        all().filter(|endpoint| endpoint.conditions.contains(State::READY)),
-        node,
-    );
+    let ready = all().filter(|endpoint| endpoint.conditions.contains(State::READY));
+    let in_topology = topology(&ready, node);
     let local_conditions = usable(all().filter(|endpoint| is_local(endpoint)));
 
     let state = |endpoint: &Endpoint| {
@@ -98,7 +96,7 @@ fn usable<'a>(mut endpoints: impl Iterator<Item = &'a Endpoint>) -> State {
 /// Node hints count first, then zone hints. Either kind counts only if every ready endpoint has
 /// it and one of them names this node or its zone.
 fn topology<'a>(
-    ready: impl Iterator<Item = &'a Endpoint> + Clone,
+    ready: &(impl Iterator<Item = &'a Endpoint> + Clone),
     node: &Surroundings,
 ) -> impl Fn(&Endpoint) -> bool {
     type Kind = fn(&Hints) -> &[Hint];

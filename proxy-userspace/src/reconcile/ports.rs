@@ -26,7 +26,7 @@ pub struct Ports {
     /// IDs are not used twice, so that a flow or a frontend never comes to name another port.
     last_id: ServiceId,
     /// These wait for the frontends to stop pointing at them.
-    unused_ports: BTreeSet<ServiceId>,
+    unused_ids: BTreeSet<ServiceId>,
     unused_ranges: BTreeSet<Range>,
 }
 
@@ -40,7 +40,7 @@ impl Ports {
             ranges: Mirror::adopt(stores.ranges)?,
             ids: HashMap::new(),
             last_id: ServiceId::NONE,
-            unused_ports: BTreeSet::new(),
+            unused_ids: BTreeSet::new(),
             unused_ranges: BTreeSet::new(),
         };
         let names = ports.names.entries();
@@ -63,7 +63,7 @@ impl Ports {
                 let service = Name::new(port.namespace.as_str(), port.name.as_str());
                 ports.ids.entry(service).or_default().push(id);
             } else if id != ServiceId::NONE {
-                ports.unused_ports.insert(id);
+                ports.unused_ids.insert(id);
             }
         }
         Ok(ports)
@@ -90,7 +90,7 @@ impl Ports {
         } else {
             self.ids.insert(service.clone(), ids.clone())
         };
-        self.unused_ports
+        self.unused_ids
             .extend(old.into_iter().flatten().filter(|id| !ids.contains(id)));
         outcome
     }
@@ -226,13 +226,13 @@ impl Ports {
             self.ranges.set(range, None)?;
             self.unused_ranges.remove(&range);
         }
-        while let Some(&id) = self.unused_ports.first() {
+        while let Some(&id) = self.unused_ids.first() {
             self.services.set(id, None)?;
             self.backends.retain(slots_of(id), |_| false)?;
             self.endpoints.retain(members_of(id), |_| false)?;
             self.ranges.retain(ranges_of(id), |_| false)?;
             self.names.set(id, None)?;
-            self.unused_ports.remove(&id);
+            self.unused_ids.remove(&id);
         }
         Ok(())
     }

@@ -29,6 +29,7 @@ use crate::model::{
 /// The server ends a watch after this long, so one that is silent for longer is dead.
 const WATCH_SECONDS: u32 = 40;
 const FIRST_RETRY: Duration = Duration::from_millis(100);
+const UNAVAILABLE_RETRY: Duration = Duration::from_mins(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
 
 /// With neither a kubeconfig nor a `master`, the pod's service account.
@@ -96,7 +97,7 @@ async fn follow<O: Object>(
 ) -> Result<()> {
     let mut events = pin!(watcher(Api::<Watched<O>>::all(client.clone()), config));
     let mut listing = BTreeMap::new();
-    let mut retry = FIRST_RETRY;
+    let (mut retry, mut has_listed) = (FIRST_RETRY, false);
     while let Some(event) = events.next().await {
         let update = match event {
             Ok(Event::Init) => {
@@ -113,11 +114,17 @@ async fn follow<O: Object>(
             Ok(Event::Delete(Watched(object))) => Update::Changed(object.name(), None),
             // ServiceCIDRs came with Kubernetes 1.33, and so did the right to read them.
             Err(error) if O::KIND == ServiceCidrObject::KIND && is_unavailable(&error) => {
-                info!("ServiceCIDRs cannot be listed, so externalIPs are not checked against them");
-                changes
-                    .send(as_change(Update::Listed(BTreeMap::new())))
-                    .await?;
-                return Ok(());
+                if !mem::replace(&mut has_listed, true) {
+                    info!(
+                        "ServiceCIDRs cannot be listed, so externalIPs are not checked against them"
+                    );
+                    changes
+                        .send(as_change(Update::Listed(BTreeMap::new())))
+                        .await?;
+                }
+                // A server that has just started refuses everybody for a moment.
+                tokio::time::sleep(UNAVAILABLE_RETRY).await;
+                continue;
             }
             Err(error) => {
                 warn!("watching {}: {error}", O::PLURAL);
@@ -126,7 +133,7 @@ async fn follow<O: Object>(
                 continue;
             }
         };
-        retry = FIRST_RETRY;
+        (retry, has_listed) = (FIRST_RETRY, true);
         changes.send(as_change(update)).await?;
     }
     Ok(())

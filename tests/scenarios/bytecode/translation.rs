@@ -23,6 +23,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(icmp_errors_are_translated_both_ways),
         Scenario::new(fragments_follow_their_first),
         Scenario::new(fragment_before_its_first_is_dropped),
+        Scenario::new(packet_that_escapes_the_cnis_masquerade_is_dropped),
         Scenario::new(other_traffic_is_untouched),
         Scenario::new(only_frames_of_no_vlan_are_translated),
     ]
@@ -176,6 +177,28 @@ fn fragment_before_its_first_is_dropped(lab: &Lab) -> Result<()> {
     let counted = lab.node(0).counter("fragment_out_of_order")? - before;
     ensure!(counted == 2, "{counted} were counted");
     Ok(())
+}
+
+/// The CNI has masqueraded the handshake, so the egress hook has not seen the inner tuple before.
+fn packet_that_escapes_the_cnis_masquerade_is_dropped(lab: &Lab) -> Result<()> {
+    let rig = Rig::new(lab)?;
+    let Rig {
+        client,
+        frontend,
+        backend,
+        ..
+    } = rig;
+    let (syn, ack) = (
+        rig.request(Body::tcp(SYN, 7, 0)),
+        rig.request(Body::tcp(ACK, 8, 901)),
+    );
+    let syn_ack = Packet::new(backend, client, Body::tcp(SYN | ACK, 900, 8));
+    rig.passes(Ingress, &syn, &syn.between(client, backend))?;
+    rig.passes(Egress, &syn_ack, &syn_ack.between(frontend, client))?;
+    rig.passes(Ingress, &ack, &ack.between(client, backend))?;
+
+    let escaped = ack.between(client, backend).bytes();
+    rig.run(Egress, &escaped)?.is(DROP, &rig.inbound(&escaped))
 }
 
 fn other_traffic_is_untouched(lab: &Lab) -> Result<()> {

@@ -5,7 +5,7 @@
 //! routing rule that sends the host's packets for that one port to the loopback device, where they
 //! are translated. No other port of the address, and no forwarded packet, is affected.
 
-use std::{collections::BTreeSet, net::IpAddr};
+use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
 
 use anyhow::{Context as _, Result, ensure};
 use futures::TryStreamExt as _;
@@ -13,6 +13,7 @@ use ipnet::IpNet;
 use proxy_common::{
     net::{Protocol, Socket},
     node::LOOPBACK,
+    service::{Frontend, FrontendKind},
 };
 use rtnetlink::{
     Handle, IpVersion, RouteMessageBuilder,
@@ -22,8 +23,10 @@ use rtnetlink::{
         rule::{RuleAction, RuleAttribute, RuleMessage, RulePortRange},
     },
 };
+use tokio::sync::watch;
+use tracing::warn;
 
-use super::links::Network;
+use crate::{devices::Subnet, kernel::maps::Maps};
 
 const TABLE: u32 = 0x51ce;
 /// Just before the main table's.
@@ -31,8 +34,48 @@ const PRIORITY: u32 = 32_700;
 /// The kernel walks the rules for every packet that it routes.
 const MOST_RULES: usize = 512;
 
+/// Keeps the rules equal to what the `frontends` map and the node's addresses call for.
+pub async fn follow(
+    maps: Arc<Maps>,
+    mut addresses: watch::Receiver<BTreeSet<IpAddr>>,
+    mut subnets: watch::Receiver<Vec<Subnet>>,
+) -> Result<()> {
+    let netlink = connect()?;
+    let mut installed = None;
+    loop {
+        let frontends: Vec<_> = maps.frontends.entries()?;
+        let wanted = OnLink::among(
+            &frontends,
+            &addresses.borrow_and_update(),
+            &subnets.borrow_and_update(),
+        );
+        if installed.as_ref() != Some(&wanted) {
+            let outcome = wanted.install(&netlink).await;
+            if let Err(error) = &outcome {
+                warn!("the host may not reach frontends in its own subnets: {error:#}");
+            }
+            installed = outcome.is_ok().then_some(wanted);
+        }
+        tokio::select! {
+            () = maps.frontends_changed.notified() => {}
+            changed = addresses.changed() => changed?,
+            changed = subnets.changed() => changed?,
+        }
+    }
+}
+
+pub async fn remove_all() -> Result<()> {
+    OnLink::default().install(&connect()?).await
+}
+
+fn connect() -> Result<Handle> {
+    let (connection, netlink, _) = rtnetlink::new_connection()?;
+    tokio::spawn(connection);
+    Ok(netlink)
+}
+
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct OnLink {
+struct OnLink {
     frontends: BTreeSet<Socket>,
     /// The source that the host dials from, for IPv4 and for IPv6.
     sources: [Option<IpAddr>; 2],
@@ -40,33 +83,29 @@ pub struct OnLink {
 }
 
 impl OnLink {
-    pub fn among(frontends: &[Socket], network: &Network) -> Self {
-        let local = network.local_addresses();
-        let subnets: Vec<_> = network
-            .own_links()
-            .flat_map(|link| link.addresses.iter().map(move |address| (link, address)))
-            .filter(|(_, address)| address.is_source)
-            .filter_map(|(link, address)| {
-                Some((IpNet::new(address.ip, address.prefix).ok()?, link.mtu))
-            })
-            .collect();
+    fn among(
+        frontends: &[(Socket, Frontend)],
+        local: &BTreeSet<IpAddr>,
+        subnets: &[Subnet],
+    ) -> Self {
         let mut on_link = Self::default();
-        for frontend in frontends {
-            let ip = frontend.address.ip();
-            if !local.contains(&ip)
-                && let Some(&(subnet, mtu)) =
-                    subnets.iter().find(|(subnet, _)| subnet.contains(&ip))
+        for (socket, frontend) in frontends {
+            let ip = socket.address.ip();
+            if [FrontendKind::LOAD_BALANCER, FrontendKind::EXTERNAL_IP].contains(&frontend.kind)
+                && !local.contains(&ip)
+                && let Some(Subnet { net, mtu }) =
+                    subnets.iter().find(|subnet| subnet.net.contains(&ip))
             {
-                on_link.frontends.insert(*frontend);
-                on_link.sources[usize::from(ip.is_ipv6())].get_or_insert(subnet.addr());
-                on_link.mtu = Some(on_link.mtu.unwrap_or(mtu).min(mtu));
+                on_link.frontends.insert(*socket);
+                on_link.sources[usize::from(ip.is_ipv6())].get_or_insert(net.addr());
+                on_link.mtu = Some(on_link.mtu.unwrap_or(*mtu).min(*mtu));
             }
         }
         on_link
     }
 
     /// Makes the kernel's rules and routes match. Those of Sluice are known by their table.
-    pub async fn install(&self, netlink: &Handle) -> Result<()> {
+    async fn install(&self, netlink: &Handle) -> Result<()> {
         let mut missing: BTreeSet<_> = self.frontends.iter().copied().take(MOST_RULES).collect();
         for (version, source) in [IpVersion::V4, IpVersion::V6].into_iter().zip(self.sources) {
             // A kernel without IPv6, or without routing rules, has none to list.
