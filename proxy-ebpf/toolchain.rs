@@ -7,6 +7,12 @@ use std::{
 };
 
 const TARGET: &str = "bpfel-unknown-none";
+const RUSTFLAGS: [&str; 3] = [
+    "-Ctarget-cpu=v3",
+    "-Clink-arg=--btf",
+    // Otherwise every small `memset` and `memmove` is a call to a loop over bytes.
+    "-Clink-arg=--disable-expand-memcpy-in-order",
+];
 
 /// Where `cargo xtask` keeps the tools that it installs.
 pub fn tools_dir() -> PathBuf {
@@ -51,10 +57,7 @@ pub fn cargo(subcommand: &str, target_dir: &Path) -> io::Result<Command> {
         // No stable compiler ships `core` for BPF, and building it is an unstable feature.
         .env("RUSTC_BOOTSTRAP", "1")
         .env("__CARGO_TESTS_ONLY_SRC_ROOT", rust_src()?)
-        .env(
-            "CARGO_ENCODED_RUSTFLAGS",
-            "-Ctarget-cpu=v3\x1f-Clink-arg=--btf",
-        )
+        .env("CARGO_ENCODED_RUSTFLAGS", RUSTFLAGS.join("\x1f"))
         // Under `cargo clippy`, a build script inherits clippy as its compiler.
         .env_remove("RUSTC_WORKSPACE_WRAPPER");
     Ok(cargo)
