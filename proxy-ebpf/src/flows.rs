@@ -21,7 +21,9 @@ use crate::{
 /// packet came in by `device`, or by [`LOOPBACK`] from the host.
 #[inline(always)]
 pub fn from_client(cx: &mut Context, device: u32) -> Option<&'static mut Flow> {
-    let flow = find(cx, device)?;
+    let flow = FLOWS
+        .find_hot(&cx.packet.tuple)
+        .filter(|flow| comes_by(flow, device))?;
     cx.key = cx.packet.tuple;
     let is_settled = flow.forward.is_fresh(cx.now, &cx.settings) && !cx.packet.segment.opens();
     (is_settled || recheck(cx, flow, device)).then_some(flow)
@@ -163,16 +165,14 @@ pub fn why_unknown(cx: &Context) -> Counter {
 /// The flow that [`open`] has just made, or the one that was there first.
 #[inline(always)]
 pub fn opened(cx: &Context, device: u32) -> Result<&'static mut Flow, Counter> {
-    find(cx, device).ok_or(Counter::LostRace)
+    let flow = FLOWS.find(&cx.key).filter(|flow| comes_by(flow, device));
+    flow.ok_or(Counter::LostRace)
 }
 
+/// A packet from elsewhere that bears the host's address is none of the host's.
 #[inline(always)]
-fn find(cx: &Context, device: u32) -> Option<&'static mut Flow> {
-    // A packet from elsewhere that bears the host's address is none of the host's.
-    let is_hosts = device == LOOPBACK;
-    FLOWS
-        .find(&cx.packet.tuple)
-        .filter(|flow| flow.mode.contains(Mode::FROM_HOST) == is_hosts)
+fn comes_by(flow: &Flow, device: u32) -> bool {
+    flow.mode.contains(Mode::FROM_HOST) == (device == LOOPBACK)
 }
 
 /// Follows the connection's state, and moves the record if that has changed its table. So this is

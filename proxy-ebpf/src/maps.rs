@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use proxy_common::{
     counter::{self, Counter},
     flow::{Claim, Flow},
-    net::{Address, Datagram, DatagramKey, Socket, Tuple},
+    net::{Address, Datagram, DatagramKey, Protocol, Socket, Tuple},
     node::{AddressRole, Attachment, Device, Settings},
     service::{Affinity, EndpointState, Frontend, Member, Service, ServiceId, ServiceName, Slot},
 };
@@ -68,6 +68,10 @@ pub static AFFINITY: LruHashMap<Member, Affinity, SIZED_AT_LOAD> = LruHashMap::n
 pub static FRAGMENTS: LruHashMap<DatagramKey, Datagram, 4096> = LruHashMap::new();
 #[btf_map(name = "counters")]
 static COUNTERS: PerCpuArray<u64, { counter::SLOTS }> = PerCpuArray::new();
+
+/// By a hash of its tuple: whether a UDP flow was last found tentative. It is only ever a hint.
+#[btf_map(name = "one_way")]
+static ONE_WAY: Array<[u8; 1 << 16], 1> = Array::new();
 
 pub static FLOWS: Tiers<Flow> = Tiers {
     confirmed: &CONFIRMED_FLOWS,
@@ -147,6 +151,26 @@ impl<V: Pod> Tiers<V> {
     pub fn find(&self, key: &Tuple) -> Option<&'static mut V> {
         let confirmed = self.confirmed.get_ptr_mut(key);
         value(confirmed.or_else(|| self.tentative.get_ptr_mut(key)))
+    }
+
+    /// As [`Tiers::find`], for the hot path. UDP that is never answered, such as logs and metrics,
+    /// stays tentative for good, and is spared a cache miss in the large map on every packet.
+    #[inline(always)]
+    pub fn find_hot(&self, key: &Tuple) -> Option<&'static mut V> {
+        if key.protocol != Protocol::UDP {
+            return self.find(key);
+        }
+        let [.., host]: [u16; 8] = bytemuck::cast(key.source);
+        let hash = key.source_port ^ key.destination_port.swap_bytes() ^ host;
+        let hint = value(ONE_WAY.get_ptr_mut(0))?.get_mut(usize::from(hash))?;
+        if *hint != 0 {
+            if let Some(found) = value(self.tentative.get_ptr_mut(key)) {
+                return Some(found);
+            }
+            *hint = 0;
+        }
+        value(self.confirmed.get_ptr_mut(key))
+            .or_else(|| value(self.tentative.get_ptr_mut(key)).inspect(|_| *hint = 1))
     }
 
     /// Adds a tentative entry. Of all CPUs that try for one key, at most one succeeds.

@@ -49,7 +49,7 @@ pub fn shortcut(frame: Xdp, cx: &mut Context) -> Option<u32> {
         return None;
     }
 
-    let (flow, direction) = if let Some(flow) = FLOWS.find(&packet.tuple) {
+    let (flow, direction) = if let Some(flow) = FLOWS.find_hot(&packet.tuple) {
         cx.key = packet.tuple;
         (flow, Direction::Forward)
     } else {
