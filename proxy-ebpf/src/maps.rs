@@ -162,7 +162,9 @@ impl<V: Pod> Tiers<V> {
         }
         let [.., host]: [u16; 8] = bytemuck::cast(key.source);
         let hash = key.source_port ^ key.destination_port.swap_bytes() ^ host;
-        let hint = value(ONE_WAY.get_ptr_mut(0))?.get_mut(usize::from(hash))?;
+        // The verifier must see a bound, which the compiler would know to be needless.
+        let slot = core::hint::black_box(usize::from(hash));
+        let hint = value(ONE_WAY.get_ptr_mut(0))?.get_mut(slot)?;
         if *hint != 0 {
             if let Some(found) = value(self.tentative.get_ptr_mut(key)) {
                 return Some(found);
