@@ -39,9 +39,6 @@ impl Referee {
         let first = Cluster::new(network, &[sluice, Proxy::None], Source::ApiServer)?;
         let twin = |proxy| World::new(first.twin(network, &[proxy, Proxy::None])?, network);
         let (iptables, nftables) = (twin(Proxy::IPTABLES)?, twin(Proxy::NFTABLES)?);
-        let mut node = first.node(0).object();
-        node["metadata"]["labels"]["topology.kubernetes.io/zone"] = ZONE.into();
-        first.apply_object(&node)?;
         Ok(Self {
             worlds: [World::new(first, network)?, iptables, nftables],
             settings: Value::Null,
@@ -51,7 +48,14 @@ impl Referee {
     }
 
     pub fn configure(&mut self, settings: Value) -> Result<()> {
+        let cluster = &self.sluice().cluster;
+        let mut node = cluster.node(0).object();
+        cluster.apply_object(&node)?;
         side_by_side(&self.worlds, |world| world.restart(&settings))?;
+        self.settle()?;
+        // Now and then, kube-proxy 1.34 overlooks a zone that its Node has from the start.
+        node["metadata"]["labels"]["topology.kubernetes.io/zone"] = ZONE.into();
+        cluster.apply_object(&node)?;
         self.settings = settings;
         Ok(())
     }
