@@ -114,10 +114,9 @@ fn agrees_with_kube_proxy(series: Series, first_batch: usize) -> Result<()> {
             .collect::<Vec<_>>();
         let differences = referee.play(&cases, |_| true)?;
         let count = differences.len();
-        if let Some(first) = differences.into_iter().next() {
-            let smallest = shrink(&referee, &cases[first.case], first)?;
+        if let Some(smallest) = shrink(&referee, &cases, differences)? {
             bail!(
-                "{count} paths differ with {}. The first, shrunk:\n{smallest}",
+                "{count} paths differ with {}. One of them, shrunk:\n{smallest}",
                 referee.settings()
             );
         }
@@ -133,11 +132,12 @@ fn wrong_setting_is_caught_and_shrunk() -> Result<()> {
     let elsewhere = json!({ "nodePortAddresses": ["10.0.0.0/8", "fd00:10::/32"] });
     referee.sluice().restart(&elsewhere)?;
 
-    let cases = (0..4).map(Case::new).collect::<Vec<_>>();
+    let cases = (0..8)
+        .map(|seed| Case::new(seed).up_to(0))
+        .collect::<Vec<_>>();
     let from_outside = |path: &Path| (path.client, path.door) == (Client::Outside, Door::NodePort);
-    let first = referee.play(&cases, from_outside)?.into_iter().next();
-    let first = first.context("no difference was found")?;
-    let smallest = shrink(&referee, &cases[first.case], first)?;
+    let differences = referee.play(&cases, from_outside)?;
+    let smallest = shrink(&referee, &cases, differences)?.context("no difference was found")?;
     let is_bare = smallest.case.cuts() == [Cut::Choice("NodePorts".to_owned())];
     ensure!(is_bare, "more is left than a plain NodePort:\n{smallest}");
     Ok(())

@@ -1,6 +1,6 @@
 //! Cuts a case down to what it takes to show a difference.
 
-use std::{fmt, slice};
+use std::{fmt, iter, slice};
 
 use anyhow::Result;
 
@@ -16,12 +16,25 @@ pub struct Smallest {
     pub difference: Difference,
 }
 
+/// Starts from the plainest of the `cases` that show one of the `differences`, if any does.
+///
 /// Each round plays many candidates in one batch: every cut alone, then those that kept the
-/// difference piled on each other.
-pub fn shrink(referee: &Referee, case: &Case, mut difference: Difference) -> Result<Smallest> {
+/// difference together, or half of them, and so on.
+pub fn shrink(
+    referee: &Referee,
+    cases: &[Case],
+    differences: Vec<Difference>,
+) -> Result<Option<Smallest>> {
+    let showing = |found: &Difference| cases[found.case].clone().up_to(found.steps.len() - 1);
+    let plainest = differences
+        .into_iter()
+        .min_by_key(|found| showing(found).cuts().len());
+    let Some(mut difference) = plainest else {
+        return Ok(None);
+    };
     let original = difference.path;
     let is_alike = |path: &Path| (path.client, path.door) == (original.client, original.door);
-    let mut case = case.clone().up_to(difference.steps.len() - 1);
+    let mut case = showing(&difference);
     loop {
         let cuts = case.cuts();
         let alone = cuts.iter().map(|cut| case.with(slice::from_ref(cut)));
@@ -30,11 +43,14 @@ pub fn shrink(referee: &Referee, case: &Case, mut difference: Difference) -> Res
         let harmless = harmless.filter(|(n, _)| found.iter().any(|found| found.case == *n));
         let harmless: Vec<_> = harmless.map(|(_, cut)| cut).collect();
 
-        let piled = (1..=harmless.len()).map(|n| case.with(&harmless[..n]));
+        let heights = iter::successors(Some(harmless.len()), |height| Some(height / 2));
+        let piled = heights
+            .take_while(|&height| height > 0)
+            .map(|n| case.with(&harmless[..n]));
         let mut piled: Vec<_> = piled.collect();
         let found = referee.play(&piled, is_alike)?.into_iter();
-        let Some(best) = found.rev().max_by_key(|found| found.case) else {
-            return Ok(Smallest { case, difference });
+        let Some(best) = found.min_by_key(|found| found.case) else {
+            return Ok(Some(Smallest { case, difference }));
         };
         case = piled.swap_remove(best.case).up_to(best.steps.len() - 1);
         difference = best;
