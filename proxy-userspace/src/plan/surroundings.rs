@@ -112,15 +112,15 @@ impl Surroundings {
         endpoint.node.as_deref() == Some(&self.name)
     }
 
-    /// Where no range is set aside for pods, they have addresses of the nodes' own network, and
-    /// whatever runs on a node is reached without a masquerade.
+    /// Where no range of the pods is known, an endpoint elsewhere might be a node's own address,
+    /// toward which the CNI masquerades.
     pub fn is_on_pod_network(&self, endpoint: &Endpoint) -> bool {
         let family = Family::of(endpoint.ip);
         let mut ranges = self.pod_network.iter();
         if ranges.clone().any(|range| family.has(range.addr())) {
             ranges.any(|range| range.contains(&endpoint.ip))
         } else {
-            endpoint.node.is_some()
+            self.hosts(endpoint)
         }
     }
 }
