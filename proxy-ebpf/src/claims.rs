@@ -1,5 +1,7 @@
 //! One tuple, one owner: which flow a reply belongs to.
 
+use core::hint::black_box;
+
 use proxy_common::{
     counter::Counter,
     flow::{Claim, Flow, Mode, Phase},
@@ -27,8 +29,25 @@ pub fn owner(reply: &Tuple, key: &mut Tuple) -> Option<&'static mut Flow> {
 }
 
 /// Claims `reply` for the flow with the context's key, unless a live flow has it.
-#[inline(never)]
+#[inline(always)]
 fn acquire(cx: &Context, reply: &Tuple, take_closed: bool) -> bool {
+    /// A global function, which the verifier walks once and not for each state of each caller.
+    #[unsafe(no_mangle)]
+    #[inline(never)]
+    extern "C" fn sluice_acquire(cx: *const Context, reply: *const Tuple, take_closed: u32) -> u32 {
+        // SAFETY: They are the references below.
+        let Some((cx, reply)) = (unsafe { cx.as_ref().zip(reply.as_ref()) }) else {
+            return 0;
+        };
+        // Older verifiers take no argument's memory as a map's key, so this is a real copy.
+        let reply = black_box(*reply);
+        try_acquire(cx, &reply, take_closed != 0).into()
+    }
+    black_box(sluice_acquire(cx, reply, take_closed.into())) != 0
+}
+
+#[inline(always)]
+fn try_acquire(cx: &Context, reply: &Tuple, take_closed: bool) -> bool {
     let gives_way = |flow: &Flow| {
         flow.is_expired(reply.protocol, cx.now, &cx.settings.timeouts)
             || take_closed && flow.phase(reply.protocol) == Phase::Closed
