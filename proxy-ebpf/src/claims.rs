@@ -43,6 +43,7 @@ fn acquire(cx: &Context, reply: &Tuple, take_closed: bool) -> bool {
         let reply = black_box(*reply);
         try_acquire(cx, &reply, take_closed != 0).into()
     }
+    // The verifier knows nothing of the result, so the compiler must not count on 0 or 1.
     black_box(sluice_acquire(cx, reply, take_closed.into())) != 0
 }
 

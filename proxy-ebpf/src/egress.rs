@@ -23,15 +23,9 @@ use crate::{
 
 const LEAST_IPV6_MTU: u32 = 1280;
 
+/// `Err` is a decision too, made early.
 #[inline(always)]
-pub fn decide(skb: Skb, cx: &mut Context) -> Exit {
-    match serve(skb, cx) {
-        Ok(exit) | Err(exit) => exit,
-    }
-}
-
-#[inline(always)]
-fn serve(skb: Skb, cx: &mut Context) -> Result<Exit, Exit> {
+pub fn decide(skb: Skb, cx: &mut Context) -> Result<Exit, Exit> {
     if cx.packet.kind == Kind::Portless {
         return Err(Exit::Untouched);
     }

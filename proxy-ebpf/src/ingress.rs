@@ -23,15 +23,9 @@ use crate::{
     skb::Skb,
 };
 
+/// `Err` is a decision too, made early.
 #[inline(always)]
-pub fn decide(skb: Skb, cx: &mut Context) -> Exit {
-    match serve(skb, cx) {
-        Ok(exit) | Err(exit) => exit,
-    }
-}
-
-#[inline(always)]
-fn serve(skb: Skb, cx: &mut Context) -> Result<Exit, Exit> {
+pub fn decide(skb: Skb, cx: &mut Context) -> Result<Exit, Exit> {
     let bridge_mac = bridged_past(skb)?;
     let (flow, direction) = match cx.packet.kind {
         Kind::Portless => return Err(unmatched(skb, cx, bridge_mac.is_some())),

@@ -83,7 +83,7 @@ fn sluice_xdp(xdp: XdpContext) -> u32 {
 fn on_ingress(skb: Skb, link_header: u16) -> i32 {
     Context::with(|cx| {
         parse::skb(skb, link_header, &mut cx.packet)?;
-        let exit = ingress::decide(skb, cx);
+        let (Ok(exit) | Err(exit)) = ingress::decide(skb, cx);
         Some(exit::take(skb, cx, exit, Hook::Ingress))
     })
     .unwrap_or(NEXT)
@@ -96,7 +96,7 @@ fn on_egress(skb: Skb, link_header: u16) -> i32 {
     }
     Context::with(|cx| {
         parse::skb(skb, link_header, &mut cx.packet)?;
-        let exit = egress::decide(skb, cx);
+        let (Ok(exit) | Err(exit)) = egress::decide(skb, cx);
         Some(exit::take(skb, cx, exit, Hook::Egress))
     })
     .unwrap_or(NEXT)

@@ -209,6 +209,16 @@ fn other_traffic_is_untouched(lab: &Lab) -> Result<()> {
     packets.reverse();
     packets.push(Packet::new(rig.client, elsewhere, Body::tcp(SYN, 7, 0)).bytes());
     packets.push(datagram.unreachable(elsewhere.ip(), 100).bytes());
+    // Only the host itself has NodePorts there.
+    let loopback = lab.family.pick("127.0.0.1", "::1").parse()?;
+    packets.push(
+        Packet::new(
+            rig.client,
+            SocketAddr::new(loopback, elsewhere.port()),
+            Body::Udp(1),
+        )
+        .bytes(),
+    );
     for packet in packets {
         for hook in [Ingress, Egress] {
             rig.run(hook, &packet)?.is(NEXT, &rig.inbound(&packet))?;
