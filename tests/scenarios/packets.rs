@@ -7,8 +7,8 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use lab::{
-    Frontend, Lab, Machine, Network, Outcome, Protocol, Proxy, Scenario, Shape, TARGET_PORT,
-    Tunnel, UPLINK, address::NODES, eventually,
+    Family, Frontend, Lab, Machine, Network, Outcome, Protocol, Proxy, Scenario, Shape,
+    TARGET_PORT, Tunnel, UPLINK, address::NODES, eventually,
 };
 
 use crate::survey::{all_of, all_reach, survey};
@@ -70,7 +70,9 @@ fn fragmented_datagrams_arrive_whole(lab: &Lab) -> Result<()> {
     publish_with_target_port(lab, &web, 7)?;
 
     let clients: [&Machine; _] = [&near, &far, lab.node(0), &lab.outside_client];
-    for client in clients {
+    // Under kube-proxy too, IPv6 fragments from a wider link do not make it into the overlay.
+    let is_lost_anyway = lab.shape.network == Network::Vxlan && lab.family == Family::V6;
+    for &client in &clients[..clients.len() - usize::from(is_lost_anyway)] {
         for to in lab.frontends_for(client).map(|frontend| web.at(frontend)) {
             // Linux keeps no path MTU for an IPv4 address of its own, other than 127.0.0.1.
             let is_own = to.is_ipv4() && to.ip() == client.address(lab.family);
