@@ -58,6 +58,8 @@ pub fn cargo(subcommand: &str, target_dir: &Path) -> io::Result<Command> {
         .env("RUSTC_BOOTSTRAP", "1")
         .env("__CARGO_TESTS_ONLY_SRC_ROOT", rust_src()?)
         .env("CARGO_ENCODED_RUSTFLAGS", RUSTFLAGS.join("\x1f"))
+        // The verifier is touchy, so everybody must get the same instructions.
+        .env("CARGO_INCREMENTAL", "0")
         // Under `cargo clippy`, a build script inherits clippy as its compiler.
         .env_remove("RUSTC_WORKSPACE_WRAPPER");
     Ok(cargo)
