@@ -1,11 +1,15 @@
-//! The answers that the programs make themselves.
+//! The answers that the programs make themselves, and the packets that they drop.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use lab::{Lab, Scenario};
 
 use super::{
     packet::{ACK, Body, Packet, RST, SYN},
-    rig::{DROP, Hook::Ingress, REDIRECT, Rig},
+    rig::{
+        DROP,
+        Hook::{Egress, Ingress},
+        REDIRECT, Rig,
+    },
 };
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -13,6 +17,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(tcp_is_refused_with_a_reset),
         Scenario::new(udp_and_sctp_are_refused_with_icmp),
         Scenario::new(resets_and_multicast_sources_get_no_answer),
+        Scenario::new(drops_are_counted_by_reason),
     ]
 }
 
@@ -76,6 +81,48 @@ fn resets_and_multicast_sources_get_no_answer(lab: &Lab) -> Result<()> {
     ] {
         rig.run(Ingress, &packet.bytes())?
             .is(DROP, &rig.inbound(&packet.bytes()))?;
+    }
+    Ok(())
+}
+
+fn drops_are_counted_by_reason(lab: &Lab) -> Result<()> {
+    let (rig, node) = (Rig::new(lab)?, lab.node(0));
+    let request = rig.request(Body::Udp(1));
+    let inner = request.between(rig.client, rig.backend);
+    rig.passes(Ingress, &request, &inner)?;
+    // In IPv6 the quote follows two addresses and the head of an option.
+    let (kind, preamble) = lab.family.pick(
+        ([5, 1], vec![]),
+        ([137, 0], [&[0; 32][..], &[4, 8], &[0; 6]].concat()),
+    );
+    let redirect = Body::Icmp(kind, [preamble, inner.bytes()].concat());
+    let no_port = (rig.frontend.ip(), 9).into();
+
+    for (counter, hook, packet) in [
+        (
+            "device_not_covered",
+            Egress,
+            request.between(rig.client, rig.service.cluster_ip()),
+        ),
+        (
+            "routing_loop",
+            Ingress,
+            request.between(rig.client, no_port),
+        ),
+        (
+            "icmp_redirect",
+            Egress,
+            Packet::new(node.endpoint(lab.family), rig.client, redirect),
+        ),
+    ] {
+        let (before, bytes) = (node.counter(counter)?, packet.bytes());
+        rig.run(hook, &bytes)?
+            .is(DROP, &rig.inbound(&bytes))
+            .context(counter)?;
+        ensure!(
+            node.counter(counter)? == before + 1,
+            "{counter} did not count it"
+        );
     }
     Ok(())
 }
