@@ -82,4 +82,8 @@ counters! {
     19 RewriteFailed "rewrite_failed" Dropped,
     /// The CNI masquerades the connection, but has let this packet by as invalid.
     20 EscapedMasquerade "escaped_masquerade" Dropped,
+    /// A packet was wrapped and sent to its backend's node, for direct server return.
+    21 Relayed "relayed" Served,
+    /// A wrapped packet from a node is for no direct-return frontend, or for no backend here.
+    22 BadRelay "bad_relay" Dropped,
 }

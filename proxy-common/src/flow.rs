@@ -12,7 +12,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{
     net::{Address, Protocol, Socket, Tuple},
-    node::Settings,
+    node::{PortRange, Settings},
     service::ServiceId,
     time::{Instant, Timeouts},
 };
@@ -65,16 +65,48 @@ flags! {
     }
 }
 
+/// How far one direction of a flow has come toward a shortcut.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Standing(u8);
+
+impl Standing {
+    pub const UNKNOWN: Self = Self(0);
+    /// A packet has gone into netfilter, and the egress hook watches for it.
+    pub const AWAITED: Self = Self(1);
+    /// It stays on the slow path until its next check.
+    pub const BARRED: Self = Self(2);
+    pub const READY: Self = Self(3);
+    /// And XDP would skip nothing on the way out.
+    pub const READY_FOR_XDP: Self = Self(4);
+
+    pub fn is_ready(self) -> bool {
+        self.0 >= Self::READY.0
+    }
+}
+
 /// Where a flow's packets leave when the programs route them.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Hop {
-    /// The device that these packets come in by. 0 until the neighbour is known.
+    /// The device that these packets come in by.
     pub from: u32,
     pub to: u32,
     /// The destination's and the source's link address.
     pub macs: [u16; 6],
-    pub mtu: u32,
+    /// What netfilter and routing gave the packet that went before, for the qdisc to classify by.
+    pub mark: u32,
+    pub priority: u32,
+    pub mtu: u16,
+    pub standing: Standing,
+    /// The awaited packet's DSCP.
+    pub class: u8,
+}
+
+impl Hop {
+    pub fn is_ready_from(&self, device: u32) -> bool {
+        self.standing.is_ready() && self.from == device
+    }
 }
 
 /// One direction of a flow. Only that direction's packets write it.
@@ -86,7 +118,9 @@ pub struct Leg {
     pub epoch: u32,
     pub sequence: u32,
     pub sent: Sent,
-    pub padding: [u8; 3],
+    /// How many packets have taken the slow path, up to a few.
+    pub passed: u8,
+    pub padding: [u8; 2],
     pub hop: Hop,
 }
 
@@ -98,7 +132,7 @@ impl Leg {
     pub fn mark_checked(&mut self, now: Instant, settings: &Settings) {
         self.checked_at = now;
         self.epoch = settings.epoch;
-        self.hop.from = 0;
+        self.hop.standing = Standing::UNKNOWN;
     }
 }
 
@@ -111,8 +145,16 @@ flags! {
         const FROM_HOST = 1 << 1;
         /// Has yet to take the address of the device that it leaves by.
         const TO_MASQUERADE = 1 << 2;
-        /// Skips netfilter.
+        /// Skips netfilter from its first packet.
         const SHORTCUT = 1 << 3;
+        /// kube-proxy began it, and conntrack goes on translating it. The programs only watch.
+        const INHERITED = 1 << 4;
+        /// Goes wrapped to its backend's node, which answers the client. It has no claims.
+        const RELAYED = 1 << 5;
+        /// Is counted in its backend's entry of `loads`.
+        const COUNTED = 1 << 6;
+        /// Another node relays it to this one.
+        const UNWRAPPED = 1 << 7;
     }
 }
 
@@ -130,6 +172,7 @@ pub enum Phase {
 pub struct Flow {
     pub backend: Address,
     /// The source that the backend sees: the client's address, until a masquerade is settled.
+    /// Of a relayed flow, the backend's node.
     pub outer_source: Address,
     pub backend_port: u16,
     pub outer_port: u16,
@@ -149,6 +192,37 @@ pub struct Flow {
 }
 
 impl Flow {
+    /// The record of a flow that conntrack translates into `outer`.
+    ///
+    /// It may have been open for long, so it counts as a stream. Its epoch is long past.
+    pub fn inherited(key: &Tuple, outer: &Tuple, is_open: bool, now: Instant) -> Self {
+        let mut leg = Leg {
+            seen_at: now,
+            ..Leg::default()
+        };
+        leg.sent.set(Sent::ANYTHING | Sent::ACK, is_open);
+        let mut mode = Mode::INHERITED;
+        mode.set(Mode::CONFIRMED, is_open);
+        Self {
+            backend: outer.destination,
+            backend_port: outer.destination_port,
+            outer_source: outer.source,
+            outer_port: outer.source_port,
+            inner_port: if outer.source == key.source {
+                outer.source_port
+            } else {
+                key.source_port
+            },
+            mode,
+            forward: leg,
+            reply: leg,
+            opened_at: Instant {
+                millis: now.millis.wrapping_sub(2 * STREAM_AFTER),
+            },
+            ..Self::default()
+        }
+    }
+
     pub fn backend(&self, key: &Tuple) -> Socket {
         Socket::new(self.backend, self.backend_port, key.protocol)
     }
@@ -172,7 +246,15 @@ impl Flow {
     }
 
     pub fn is_masqueraded(&self, key: &Tuple) -> bool {
-        self.outer_source != key.source || self.outer_port != self.inner_port
+        !self.mode.contains(Mode::RELAYED)
+            && (self.outer_source != key.source || self.outer_port != self.inner_port)
+    }
+
+    /// The tuples that this flow has claims on, as replies carry them.
+    pub fn claims(&self, key: &Tuple) -> impl Iterator<Item = Tuple> + use<> {
+        let inner = (!self.mode.contains(Mode::RELAYED)).then(|| self.inner(key));
+        let outer = self.is_masqueraded(key).then(|| self.outer(key));
+        inner.into_iter().chain(outer).map(|sent| sent.reversed())
     }
 
     /// Whether a claim on `reply` that points here is still this flow's.
@@ -274,13 +356,14 @@ impl Flow {
         idle > timeout
     }
 
-    /// The source port to try on the given attempt. It is never a privileged one.
-    pub fn candidate_port(&self, attempt: u32) -> u16 {
-        const FIRST: u16 = 1024;
-        const COUNT: u32 = (u16::MAX - FIRST) as u32 + 1;
-        const GOLDEN_RATIO: u32 = 0x9e37_79b9;
-        let spread = self.seed.wrapping_add(attempt.wrapping_mul(GOLDEN_RATIO));
-        FIRST + (spread % COUNT) as u16
+    /// The source port to try on the given attempt. No port comes twice before all have come.
+    #[expect(clippy::cast_possible_truncation, reason = "below the range's length")]
+    pub fn candidate_port(&self, attempt: u32, range: PortRange) -> u16 {
+        // A prime above any range's length, near 2³² over the golden ratio.
+        const STRIDE: u64 = 2_654_435_761;
+        let count = u64::from(range.last.wrapping_sub(range.first)) + 1;
+        let spread = u64::from(self.seed) + u64::from(attempt) * STRIDE;
+        range.first.wrapping_add((spread % count) as u16)
     }
 }
 
@@ -323,4 +406,5 @@ impl Claim {
     }
 }
 
-assert_size!(Leg = 44, Flow = 144, Claim = 40);
+// With its key and the kernel's own 56 bytes, a record just fits a 256-byte allocation.
+assert_size!(Leg = 52, Flow = 160, Claim = 40);

@@ -26,6 +26,7 @@ macro_rules! flags {
     };
 }
 
+pub mod balance;
 pub mod checksum;
 pub mod counter;
 pub mod flow;
@@ -33,9 +34,10 @@ pub mod net;
 pub mod node;
 pub mod service;
 pub mod time;
+pub mod watch;
 
 /// Changes whenever a pinned map's key or value changes its size or meaning.
-pub const LAYOUT_VERSION: u32 = 1;
+pub const LAYOUT_VERSION: u32 = 2;
 
 /// Property tests run from a fixed seed, so that a failure can be repeated.
 #[cfg(test)]

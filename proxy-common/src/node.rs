@@ -15,6 +15,44 @@ pub struct FastPath(u32);
 impl FastPath {
     pub const OFF: Self = Self(0);
     pub const ALL: Self = Self(1);
+    pub const ESTABLISHED: Self = Self(2);
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::ALL => "all",
+            Self::ESTABLISHED => "established",
+            Self(_) => "off",
+        }
+    }
+}
+
+flags! {
+    /// What keeps the whole node's flows from the shortcut.
+    Obstacles {
+        /// The node has IPsec policies, which only the stack applies.
+        const IPSEC = 1;
+        /// Conntrack would call a TCP connection invalid once it has missed part of it. This
+        /// matters only under [`FastPath::ESTABLISHED`].
+        const STRICT_CONNTRACK = 1 << 1;
+    }
+}
+
+/// The source ports that flows are given when they need another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct PortRange {
+    pub first: u16,
+    pub last: u16,
+}
+
+impl Default for PortRange {
+    /// All but the privileged ones.
+    fn default() -> Self {
+        Self {
+            first: 1024,
+            last: u16::MAX,
+        }
+    }
 }
 
 /// The one entry of the `settings` map.
@@ -26,6 +64,11 @@ pub struct Settings {
     pub epoch: u32,
     pub fast_path: FastPath,
     pub timeouts: Timeouts,
+    pub source_ports: PortRange,
+    /// The firewall mark by which CNIs know that the proxy will masquerade a packet.
+    pub masquerade_mark: u32,
+    pub obstacles: Obstacles,
+    pub padding: [u8; 7],
 }
 
 flags! {
@@ -46,6 +89,10 @@ flags! {
         const BRIDGE_PORT = 1;
         /// Whatever comes in here counts as a pod's, whichever address it has.
         const FACES_PODS = 1 << 1;
+        /// Something else filters or shapes what comes in here, so none of that is shortcut.
+        const GUARDED_IN = 1 << 2;
+        /// The same for what goes out. TC's shortcut passes that, but XDP's would not.
+        const GUARDED_OUT = 1 << 3;
     }
 }
 
@@ -80,6 +127,8 @@ pub struct Attachment {
     pub hooks: Hooks,
     /// Empty when all is well.
     pub problem: Text<239>,
+    /// Why the device is guarded, or empty.
+    pub guard: Text<128>,
 }
 
-assert_size!(Settings = 32, Device = 48, Attachment = 256);
+assert_size!(Settings = 48, Device = 48, Attachment = 384);

@@ -5,6 +5,7 @@ use core::cmp::Ordering;
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
+    balance::Algorithm,
     net::{Address, Protocol, Socket},
     time::Instant,
 };
@@ -52,6 +53,9 @@ flags! {
         const MASQUERADE = 1 << 1;
         /// Serve only the sources listed in `ranges`.
         const CHECK_SOURCE = 1 << 2;
+        /// In place of masquerading: serve a local backend as it is, and relay to one that has an
+        /// entry in `homes`, whose node answers the client directly.
+        const DIRECT_RETURN = 1 << 3;
     }
 }
 
@@ -76,6 +80,7 @@ pub struct Service {
     pub local_set: u32,
     /// How long a client sticks to its backend, in milliseconds. 0 without affinity.
     pub affinity: u32,
+    pub algorithm: Algorithm,
 }
 
 impl Service {
@@ -229,7 +234,7 @@ impl<const N: usize> Text<N> {
 
 assert_size!(
     Frontend = 8,
-    Service = 16,
+    Service = 20,
     Slot = 12,
     Member = 24,
     Affinity = 32,

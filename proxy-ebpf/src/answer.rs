@@ -42,8 +42,8 @@ pub fn refuse(skb: Skb, cx: &mut Context, reason: Counter) -> Option<()> {
         mtu: Be32::new(mtu),
     };
     let error = match (reason, packet.ip.is_v4) {
-        (Counter::TooBig, true) => icmp(3, 4, cx.hop.mtu),
-        (Counter::TooBig, false) => icmp(2, 0, cx.hop.mtu),
+        (Counter::TooBig, true) => icmp(3, 4, cx.hop.mtu.into()),
+        (Counter::TooBig, false) => icmp(2, 0, cx.hop.mtu.into()),
         _ if packet.ip.protocol == Protocol::TCP => return reset(skb, packet),
         (_, true) => icmp(3, 3, 0),
         (_, false) => icmp(1, 4, 0),

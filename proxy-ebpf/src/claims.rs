@@ -91,7 +91,7 @@ pub fn free_port(cx: &Context, flow: &Flow, source: &Address, preferred: u16) ->
     let mut reply = Tuple::new(flow.backend(&cx.key), source);
     repeat::until(PORT_ATTEMPTS, |attempt| {
         if reply.destination_port == 0 {
-            reply.destination_port = flow.candidate_port(attempt);
+            reply.destination_port = flow.candidate_port(attempt, cx.settings.source_ports);
         }
         let is_ours = acquire(cx, &reply, attempt >= TAKE_CLOSED_FROM);
         if !is_ours {

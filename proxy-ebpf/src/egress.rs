@@ -5,7 +5,7 @@
 
 use proxy_common::{
     counter::Counter,
-    flow::{Direction, Flow, Hop, Mode},
+    flow::{Direction, Flow, Hop, Mode, Standing},
     net::Protocol,
     node::{AddressRole, LOOPBACK},
     service::{ServiceId, Treatment},
@@ -16,12 +16,12 @@ use crate::{
     context::Context,
     exit::Exit,
     flows,
-    maps::{Find as _, TARGETS, role_of},
+    maps::{FLOWS, Find as _, TARGETS, role_of},
     parse::Kind,
     skb::Skb,
 };
 
-const LEAST_IPV6_MTU: u32 = 1280;
+const LEAST_IPV6_MTU: u16 = 1280;
 
 /// `Err` is a decision too, made early.
 #[inline(always)]
@@ -49,6 +49,9 @@ pub fn decide(skb: Skb, cx: &mut Context) -> Result<Exit, Exit> {
 
 #[inline(always)]
 fn to_client(skb: Skb, cx: &mut Context, flow: &Flow) -> Result<Exit, Exit> {
+    if flow.mode.contains(Mode::INHERITED) {
+        return Ok(Exit::Untouched);
+    }
     if cx.packet.kind == Kind::Redirect {
         let names_backend = flow.service != ServiceId::NONE;
         return Err(if names_backend {
@@ -80,11 +83,17 @@ fn to_client(skb: Skb, cx: &mut Context, flow: &Flow) -> Result<Exit, Exit> {
 fn translated_at_ingress(cx: &mut Context) -> Option<&'static mut Flow> {
     let flow = claims::owner(&cx.packet.tuple.reversed(), &mut cx.key)?;
     let is_inner = cx.packet.tuple.source == cx.key.source;
-    (is_inner && !flow.mode.contains(Mode::FROM_HOST)).then_some(flow)
+    let is_translated = is_inner && !flow.mode.contains(Mode::FROM_HOST);
+    (is_translated || flow.mode.contains(Mode::INHERITED)).then_some(flow)
 }
 
 #[inline(always)]
 fn to_backend(skb: Skb, cx: &mut Context, flow: &mut Flow) -> Result<Exit, Exit> {
+    if flow.mode.contains(Mode::INHERITED) {
+        // The host's own packets have passed no ingress hook.
+        flows::track(cx, flow, Direction::Forward).map_err(Exit::Stop)?;
+        return Ok(Exit::Untouched);
+    }
     if flow.mode.contains(Mode::TO_MASQUERADE) {
         // The handshake came by under another tuple. The backend would reset this one, and that
         // reset would be translated into one that ends the client's connection.
@@ -132,8 +141,11 @@ fn of_host(skb: Skb, cx: &mut Context) -> Result<&'static mut Flow, Exit> {
 #[inline(never)]
 fn shares_tuples_with_services(cx: &Context) -> bool {
     let tuple = &cx.packet.tuple;
-    let is_from_frontend =
-        || tuple.protocol == Protocol::UDP && balance::frontend(&tuple.from(), false).is_some();
+    let is_from_frontend = || {
+        tuple.protocol == Protocol::UDP && balance::frontend(&tuple.from(), false).is_some()
+ // Conntrack has given an inherited flow's reply its frontend's address.
+ && FLOWS.find(&tuple.reversed()).is_none()
+    };
     (TARGETS.find(&tuple.to()).is_some() || is_from_frontend())
         && role_of(&tuple.source).contains(AddressRole::LOCAL)
 }
@@ -152,14 +164,14 @@ fn from_host(skb: Skb, cx: &mut Context, flow: &mut Flow) -> Result<Exit, Exit> 
 
     let mut exit = Exit::Hop;
     cx.hop = flow.forward.hop;
-    if cx.hop.from != LOOPBACK {
+    if !cx.hop.is_ready_from(LOOPBACK) {
         find_hop_from_host(skb, cx, flow).map_err(Exit::Stop)?;
         exit = Exit::Neighbour;
     }
     cx.translated = flow.outer(&cx.key);
     if cx.hop.to == LOOPBACK {
         Ok(Exit::Host)
-    } else if cx.packet.wire_length <= cx.hop.mtu {
+    } else if cx.packet.wire_length <= cx.hop.mtu.into() {
         Ok(exit)
     } else {
         // For an address of its own, the host learns only an MTU below that of the address's device.
@@ -177,6 +189,7 @@ fn find_hop_from_host(skb: Skb, cx: &mut Context, flow: &mut Flow) -> Result<(),
         cx.hop = Hop {
             from: LOOPBACK,
             to: LOOPBACK,
+            standing: Standing::READY,
             ..Hop::default()
         };
     } else if !cx

@@ -41,7 +41,9 @@ pub fn decide(skb: Skb, cx: &mut Context) -> Result<Exit, Exit> {
         }
     };
 
-    let exit = if flow.mode.contains(Mode::FROM_HOST) {
+    let exit = if flow.mode.contains(Mode::INHERITED) {
+        Exit::Untouched
+    } else if flow.mode.contains(Mode::FROM_HOST) {
         // It was translated whole on its way out.
         cx.translated = cx.key.reversed();
         // Only what comes from the backend's side is spared the check of its source's route.
@@ -185,7 +187,7 @@ fn shortcut(skb: Skb, cx: &mut Context, flow: &mut Flow, direction: Direction) -
     }
     let mut exit = Exit::Hop;
     cx.hop = flow.leg(direction).hop;
-    if cx.hop.from != skb.device() {
+    if !cx.hop.is_ready_from(skb.device()) {
         if !find_shortcut(skb, cx, flow, direction) {
             // Before its first packet has passed, the whole flow can still take the stack.
             if flow.forward.sent.is_empty() {

@@ -2,16 +2,20 @@
 
 use aya_ebpf::{
     bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_NOEXIST},
-    btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, lpm_trie::Key},
+    btf_maps::{
+        Array, HashMap, LpmTrie, LruHashMap, LruPerCpuHashMap, PerCpuArray, RingBuf, lpm_trie::Key,
+    },
     macros::btf_map,
 };
 use bytemuck::Pod;
 use proxy_common::{
+    balance::MaglevPage,
     counter::{self, Counter},
     flow::{Claim, Flow},
     net::{Address, Datagram, DatagramKey, Protocol, Socket, Tuple},
     node::{AddressRole, Attachment, Device, Settings},
     service::{Affinity, EndpointState, Frontend, Member, Service, ServiceId, ServiceName, Slot},
+    watch::{Event, Lease, Tally},
 };
 
 /// A hash map that takes memory for the entries it has, not for those it might have.
@@ -51,8 +55,32 @@ pub static ENDPOINTS: Sparse<Member, EndpointState, MAX_ENDPOINTS> = Sparse::new
 pub static TARGETS: Sparse<Socket, u8, MAX_ENDPOINTS> = Sparse::new();
 #[btf_map(name = "ranges")]
 static RANGES: LpmTrie<InRange, u8, MAX_FRONTENDS> = LpmTrie::new();
+#[btf_map(name = "maglev")]
+pub static MAGLEV: Sparse<Slot, MaglevPage, MAX_SERVICE_PORTS> = Sparse::new();
+/// The address of the node that an endpoint is on, for Services with direct server return.
+#[btf_map(name = "homes")]
+pub static HOMES: Sparse<Member, Address, MAX_ENDPOINTS> = Sparse::new();
+/// The addresses of the cluster's nodes, as a set, while any Service has direct server return.
+#[btf_map(name = "nodes")]
+pub static NODES: Sparse<Address, u8, MAX_SERVICE_PORTS> = Sparse::new();
+
+// Written by the CLI.
+
+#[btf_map(name = "listeners")]
+pub static LISTENERS: Array<Lease, 2> = Array::new();
 
 // Written by the programs.
+
+/// Round-robin's next turn in the cluster set and in the local set. The agent adds the entries.
+#[btf_map(name = "turns")]
+pub static TURNS: Sparse<ServiceId, [u32; 2], MAX_SERVICE_PORTS> = Sparse::new();
+/// An endpoint's live flows, under least-connections. The agent adds the entries.
+#[btf_map(name = "loads")]
+pub static LOADS: Sparse<Member, i32, MAX_ENDPOINTS> = Sparse::new();
+#[btf_map(name = "tallies")]
+pub static TALLIES: LruPerCpuHashMap<ServiceId, Tally, 4096> = LruPerCpuHashMap::new();
+#[btf_map(name = "events")]
+pub static EVENTS: RingBuf<Event, { 1 << 18 }> = RingBuf::new();
 
 #[btf_map(name = "flows")]
 static CONFIRMED_FLOWS: Sparse<Tuple, Flow, SIZED_AT_LOAD> = Sparse::new();

@@ -96,7 +96,7 @@ impl Packet {
 
     /// Whether a router would forward it by `hop` as it is.
     pub fn fits(&self, hop: &Hop) -> bool {
-        self.ip.hop_limit > 1 && self.wire_length <= hop.mtu
+        self.ip.hop_limit > 1 && self.wire_length <= hop.mtu.into()
     }
 
     /// Whether it has nothing that a router would have to look into.

@@ -11,7 +11,7 @@ use aya_ebpf::{
 };
 use bytemuck::cast;
 use proxy_common::{
-    flow::Hop,
+    flow::{Hop, Standing},
     net::{Address, Protocol, Tuple},
     node::LOOPBACK,
 };
@@ -98,18 +98,19 @@ impl Query {
     /// Fills `hop` for packets with `tuple` that come in by `from`, if the node forwards those.
     #[inline(never)]
     pub fn find_hop(&mut self, skb: Skb, tuple: &Tuple, from: u32, hop: &mut Hop) -> bool {
-        hop.from = 0;
+        *hop = Hop::default();
+        hop.from = from;
         let routed_from = routed_as(from);
         // The FIB tells a route's MTU only when a packet exceeds it.
         hop.mtu = match self.ask(skb, tuple, routed_from, u16::MAX) {
             Answer::NotForwarded => return false,
-            _ => self.length.into(),
+            _ => self.length,
         };
         let answer = self.ask(skb, tuple, routed_from, 1);
         hop.to = self.device;
         hop.macs = cast([self.next_hop_mac, self.source_mac]);
         if answer == Answer::Resolved {
-            hop.from = from;
+            hop.standing = Standing::READY_FOR_XDP;
         }
         answer != Answer::NotForwarded
     }

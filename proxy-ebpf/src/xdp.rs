@@ -61,7 +61,7 @@ pub fn shortcut(frame: Xdp, cx: &mut Context) -> Option<u32> {
     let [.., a, b, c] = leg.hop.macs;
     if !is_shortcut
         || !leg.is_fresh(cx.now, &cx.settings)
-        || leg.hop.from != device
+        || !leg.hop.is_ready_from(device)
         || leg.hop.to != device
         || !same_mac(mac, [a, b, c])
         || !packet.fits(&leg.hop)

@@ -2,26 +2,26 @@
 //!
 //! Ending changes nothing on the node. The programs go on serving what the maps hold.
 
+mod flows;
 mod local;
+mod source;
 mod sync;
 
 use std::{collections::BTreeSet, fs, sync::Arc, thread};
 
 use anyhow::{Context as _, Result, anyhow};
-use kube::client::ClientBuilder;
 use prometheus_client::registry::Registry;
 use tokio::{
     runtime,
     signal::unix::{SignalKind, signal},
-    sync::{mpsc, oneshot, watch},
+    sync::{oneshot, watch},
     task::JoinSet,
 };
 use tracing::{info, warn};
 
 use crate::{
-    config::{self, Config, Flags, Note, Source},
+    config::{self, Config, Flags, Note},
     devices::Devices,
-    events::{self, Events},
     health::{
         self, Health,
         node_ports::{self, Checks},
@@ -32,16 +32,9 @@ use crate::{
         programs::{self, Programs},
     },
     logging,
-    metrics::{self, Answers, api::ApiMetrics, sync::SyncMetrics},
-    model::cluster::Change,
-    on_link,
-    plan::surroundings::Rules,
-    source::{api, manifests},
-    sweeper, tuning,
+    metrics::{self, Answers, sync::SyncMetrics},
+    on_link, tuning,
 };
-
-/// A source that is this far ahead of the reconciler waits for it.
-const CHANGES_IN_FLIGHT: usize = 1024;
 
 type Parts = JoinSet<Result<()>>;
 
@@ -79,7 +72,7 @@ async fn serve(mut config: Config) -> Result<()> {
 
     // The lists arrive while the programs load.
     let (changes, events) =
-        start_source(config.source, &mut config.rules, &mut registry, &mut parts).await?;
+        source::start(config.source, &mut config.rules, &mut registry, &mut parts).await?;
     if let Some(path) = config.file {
         parts.spawn(config::file::stays_unchanged(path));
     }
@@ -111,8 +104,11 @@ async fn serve(mut config: Config) -> Result<()> {
     maps.change_settings(|settings| {
         settings.fast_path = config.fast_path;
         settings.timeouts = timeouts;
+        settings.source_ports = config.source_ports;
+        settings.masquerade_mark = config.masquerade_mark;
     })?;
     parts.spawn(programs.debug_events()?);
+    let flows = flows::Keeper::before_attaching(maps.clone(), &mut registry)?;
     let routes = metrics::routes(registry, maps.clone(), config.mode, &config.effective);
     parts.spawn(metrics_port.serve(routes));
 
@@ -126,8 +122,8 @@ async fn serve(mut config: Config) -> Result<()> {
 
     // Services wait for every device, or a flow could be translated one way only.
     if is_covered.await.is_ok() {
-        let sweeper = sweeper::run(maps.clone(), addresses.clone());
-        parts.spawn(on_thread("sweeper", || sweeper)?);
+        let (synced_in, synced) = watch::channel(());
+        flows.start(addresses.clone(), synced, &mut parts)?;
         let on_link = on_link::follow(maps.clone(), addresses.clone(), subnets);
         parts.spawn(on_thread("on-link", || on_link)?);
         let inputs = sync::Inputs {
@@ -142,6 +138,7 @@ async fn serve(mut config: Config) -> Result<()> {
             checks,
             metrics,
             events,
+            synced: synced_in,
         };
         parts.spawn(on_thread("sync", || sync::run(inputs, maps, audience))?);
     }
@@ -153,35 +150,6 @@ async fn serve(mut config: Config) -> Result<()> {
     }
     info!("stopping; the programs go on serving");
     Ok(())
-}
-
-async fn start_source(
-    source: Source,
-    rules: &mut Rules,
-    registry: &mut Registry,
-    parts: &mut Parts,
-) -> Result<(mpsc::Receiver<Change>, Events)> {
-    let (changes, changes_out) = mpsc::channel(CHANGES_IN_FLIGHT);
-    let (events, notices) = Events::new();
-    let node = rules.node_name.clone();
-    match source {
-        Source::Manifests(folder) => {
-            parts.spawn(on_thread("manifests", || {
-                manifests::watch(folder, node, changes)
-            })?);
-        }
-        Source::Api { kubeconfig, master } => {
-            let server = api::configure(kubeconfig.as_deref(), master).await?;
-            rules.api_servers = api::server_addresses(&server).await;
-            let metrics = ApiMetrics::register(registry, &server.cluster_url);
-            let client = ClientBuilder::try_from(server)?
-                .with_layer(&metrics)
-                .build();
-            parts.spawn(events::publish(client.clone(), node.clone(), notices));
-            parts.spawn(api::watch(client, node, changes));
-        }
-    }
-    Ok((changes_out, events))
 }
 
 /// Runs a part that blocks in the kernel on a thread of its own. The future gives its outcome.

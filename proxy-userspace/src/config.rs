@@ -19,7 +19,7 @@ use std::{
 
 use anyhow::{Context as _, Result, ensure};
 use hyper::Uri;
-use proxy_common::node::FastPath;
+use proxy_common::node::{FastPath, PortRange};
 use serde::Deserialize as _;
 use serde_json::Value;
 
@@ -38,6 +38,8 @@ pub struct Config {
     pub node_ip: Option<IpAddr>,
     pub devices: devices::Options,
     pub fast_path: FastPath,
+    pub source_ports: PortRange,
+    pub masquerade_mark: u32,
     pub max_flows: u32,
     pub conntrack: Conntrack,
     pub oom_score_adj: i32,
@@ -89,6 +91,7 @@ impl Config {
         let pod_detection = settings.pod_detection().map_err(located)?;
         let fast_path = match flags.fast_path {
             FastPathFlag::Off => FastPath::OFF,
+            FastPathFlag::Established => FastPath::ESTABLISHED,
             FastPathFlag::All => FastPath::ALL,
         };
         Ok(Self {
@@ -111,6 +114,11 @@ impl Config {
                 pod_detection,
             },
             fast_path,
+            source_ports: PortRange {
+                last: flags.last_source_port,
+                ..PortRange::default()
+            },
+            masquerade_mark: settings.masquerade_mark(),
             max_flows: match flags.max_flows {
                 Some(flows) => flows,
                 None => flows_for(nix::sys::sysinfo::sysinfo()?.ram_total()),

@@ -168,6 +168,7 @@ impl Devices {
             device: Text::new(name),
             hooks,
             problem: Text::new(&problem),
+            guard: Text::new(""),
         };
         if self.maps.attachments.get(&index)? != Some(status) {
             self.maps.attachments.put(&index, status)?;

@@ -8,7 +8,9 @@ mod agent;
 mod balancing;
 mod bytecode;
 mod claims;
+mod cli;
 mod configuration;
+mod control;
 mod endings;
 mod firewall;
 mod flows;
@@ -23,10 +25,14 @@ mod links;
 mod manifests;
 mod metrics;
 mod operator;
+mod overload;
 mod packets;
 mod reachability;
 mod refusal;
+mod restarts;
 mod survey;
+mod sweeping;
+mod takeover;
 mod unmatched;
 
 fn main() -> std::process::ExitCode {
@@ -54,6 +60,12 @@ fn main() -> std::process::ExitCode {
         health::scenarios(),
         metrics::scenarios(),
         manifests::scenarios(),
+        control::scenarios(),
+        overload::scenarios(),
+        restarts::scenarios(),
+        cli::scenarios(),
+        takeover::scenarios(),
+        sweeping::scenarios(),
     ];
     lab::run(&topics.concat())
 }

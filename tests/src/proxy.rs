@@ -32,6 +32,7 @@ pub enum Proxy {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FastPath {
     Off,
+    Established,
     All,
 }
 
@@ -45,6 +46,15 @@ impl Proxy {
     pub const SLUICE_OFF: Self = Self::Sluice {
         fast_path: FastPath::Off,
         xdp: false,
+    };
+    /// The default.
+    pub const SLUICE: Self = Self::Sluice {
+        fast_path: FastPath::Established,
+        xdp: false,
+    };
+    pub const SLUICE_WITH_XDP: Self = Self::Sluice {
+        fast_path: FastPath::Established,
+        xdp: true,
     };
     pub const SLUICE_ALL: Self = Self::Sluice {
         fast_path: FastPath::All,
@@ -62,6 +72,7 @@ impl FastPath {
     fn name(self) -> &'static str {
         match self {
             Self::Off => "off",
+            Self::Established => "established",
             Self::All => "all",
         }
     }
@@ -79,7 +90,6 @@ impl KubeProxyMode {
 impl fmt::Display for Proxy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
-            Self::SLUICE_XDP => f.write_str("sluice_xdp"),
             Self::Sluice {
                 fast_path,
                 xdp: true,

@@ -16,7 +16,13 @@ use crate::{
     exit_code,
 };
 
-const SLUICES: [Proxy; 3] = [Proxy::SLUICE_OFF, Proxy::SLUICE_ALL, Proxy::SLUICE_XDP];
+const SLUICES: [Proxy; 5] = [
+    Proxy::SLUICE,
+    Proxy::SLUICE_WITH_XDP,
+    Proxy::SLUICE_OFF,
+    Proxy::SLUICE_ALL,
+    Proxy::SLUICE_XDP,
+];
 const KUBE_PROXIES: [Proxy; 2] = [Proxy::IPTABLES, Proxy::NFTABLES];
 
 /// A kind of cluster: two nodes with an API server, or one node with manifests.
@@ -52,6 +58,16 @@ impl Shape {
         matches!(self.proxy, Proxy::Sluice { .. })
     }
 
+    /// One shape for each value of `--fast-path`, for what does not depend on the network.
+    pub fn is_each_fast_path(self) -> bool {
+        self.network == Network::Routed && matches!(self.proxy, Proxy::Sluice { xdp: false, .. })
+    }
+
+    /// One shape in all: Sluice with its defaults, on the routed network.
+    pub fn is_default(self) -> bool {
+        self.network == Network::Routed && self.proxy == Proxy::SLUICE
+    }
+
     /// Whether every new flow passes through netfilter.
     pub fn keeps_netfilter(self) -> bool {
         !matches!(
@@ -71,7 +87,7 @@ impl Shape {
     /// Three shapes for what hardly depends on the network: each of Sluice's paths, and a referee.
     fn is_sample(self) -> bool {
         [
-            (Network::Bridge { netfilter: true }, Proxy::SLUICE_OFF),
+            (Network::Bridge { netfilter: true }, Proxy::SLUICE),
             (Network::Routed, Proxy::SLUICE_ALL),
             (Network::Routed, Proxy::NFTABLES),
         ]

@@ -105,10 +105,11 @@ proptest! {
     }
 
     #[test]
-    fn candidate_ports_are_unprivileged_and_differ(seed: u32) {
-        let flow = Flow { seed, ..Flow::default() };
-        let ports: std::collections::BTreeSet<_> = (0..32).map(|n| flow.candidate_port(n)).collect();
-        prop_assert_eq!(ports.len(), 32);
-        prop_assert!(ports.first() >= Some(&1024));
+    fn candidate_ports_go_through_their_whole_range(seed: u32, first in 1..65_000_u16, more in 0..500_u16) {
+        let (flow, last) = (Flow { seed, ..Flow::default() }, first + more);
+        let port = |attempt: u16| flow.candidate_port(attempt.into(), PortRange { first, last });
+        let mut ports: Vec<_> = (0..=more).map(port).collect();
+        ports.sort_unstable();
+        prop_assert_eq!(ports, Vec::from_iter(first..=last));
     }
 }

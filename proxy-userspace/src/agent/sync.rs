@@ -45,6 +45,8 @@ pub struct Audience {
     pub checks: watch::Sender<Checks>,
     pub metrics: SyncMetrics,
     pub events: Events,
+    /// Is signalled after the first sync, and after each that wrote something.
+    pub synced: watch::Sender<()>,
 }
 
 pub async fn run(mut inputs: Inputs, maps: Arc<Maps>, mut audience: Audience) -> Result<()> {
@@ -80,6 +82,9 @@ pub async fn run(mut inputs: Inputs, maps: Arc<Maps>, mut audience: Audience) ->
         if report.written > 0 {
             maps.new_epoch()?;
             debug!("wrote {} map entries", report.written);
+        }
+        if scope == Scope::Full || report.written > 0 {
+            audience.synced.send_replace(());
         }
         if has_news || report.written > 0 {
             audience.metrics.record(scope, start.elapsed(), &report);

@@ -38,6 +38,9 @@ pub struct Flags {
     /// Attach as on a kernel without TCX. For tests.
     #[arg(long, hide = true)]
     pub prefer_clsact: bool,
+    /// Give flows source ports only from 1024 to this one. For tests.
+    #[arg(long, hide = true, default_value_t = u16::MAX, value_parser = clap::value_parser!(u16).range(1024..))]
+    pub last_source_port: u16,
 
     /// Do what `sluice cleanup` does, and end
     #[arg(long)]
@@ -62,8 +65,10 @@ pub struct Flags {
 #[derive(Clone, Copy, Default, ValueEnum)]
 pub enum FastPathFlag {
     /// None
-    #[default]
     Off,
+    /// Those that netfilter has passed, but for a packet now and then that it judges again
+    #[default]
+    Established,
     /// All that can, from their first packet. For nodes with no NetworkPolicy or firewall
     All,
 }

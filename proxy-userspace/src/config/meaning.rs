@@ -55,6 +55,7 @@ struct DetectLocal {
 #[serde(default, rename_all = "camelCase")]
 struct ModeBlock {
     masquerade_all: bool,
+    masquerade_bit: u8,
     localhost_node_ports: bool,
     #[serde(deserialize_with = "duration")]
     sync_period: Duration,
@@ -90,12 +91,20 @@ impl Meaningful {
         self.block().sync_period
     }
 
-    /// Mode ipvs has this in the block of iptables.
-    pub fn masquerade_all(&self) -> bool {
+    /// Mode ipvs has these settings in the block of iptables.
+    fn masquerading(&self) -> &ModeBlock {
         match self.mode.as_str() {
-            "nftables" => self.nftables.masquerade_all,
-            _ => self.iptables.masquerade_all,
+            "nftables" => &self.nftables,
+            _ => &self.iptables,
         }
+    }
+
+    pub fn masquerade_all(&self) -> bool {
+        self.masquerading().masquerade_all
+    }
+
+    pub fn masquerade_mark(&self) -> u32 {
+        1 << self.masquerading().masquerade_bit
     }
 
     pub fn cluster_cidrs(&self) -> Result<Vec<IpNet>, Problem> {

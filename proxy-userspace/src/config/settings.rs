@@ -70,6 +70,9 @@ settings! {
     "iptables.masqueradeAll" --"masquerade-all": Switch(false)
         => "Masquerade all traffic to ClusterIPs";
     "nftables.masqueradeAll" --"masquerade-all": Switch(false) => "The same, in mode nftables";
+    "iptables.masqueradeBit" --"iptables-masquerade-bit": Integer(14, 0, 31)
+        => "The bit of the firewall mark that tells the CNI to leave masquerading to the proxy";
+    "nftables.masqueradeBit": Integer(14, 0, 31) => "The same, in mode nftables";
     "bindAddress" --"bind-address": Text("0.0.0.0")
         => "The node's primary address, if not the Node's";
     "healthzBindAddress" --"healthz-bind-address": Text("")
@@ -108,7 +111,6 @@ settings! {
     "configSyncPeriod" --"config-sync-period": Period("15m0s");
     "enableProfiling" --"profiling": Switch(false);
     "featureGates" --"feature-gates": Gates;
-    "iptables.masqueradeBit" --"iptables-masquerade-bit": Integer(14, 0, 31);
     "iptables.minSyncPeriod" --"iptables-min-sync-period": Period("1s");
     "ipvs.excludeCIDRs" --"ipvs-exclude-cidrs": List;
     "ipvs.minSyncPeriod" --"ipvs-min-sync-period": Period("0s");
@@ -123,7 +125,6 @@ settings! {
     "logging.options.text.infoBufferSize" --"log-text-info-buffer-size": Any;
     "logging.options.text.splitStream" --"log-text-split-stream": Switch(false);
     "logging.vmodule" --"vmodule": Any;
-    "nftables.masqueradeBit": Integer(14, 0, 31);
     "nftables.minSyncPeriod": Period("1s");
     "portRange" --"proxy-port-range": Text("");
     "showHiddenMetricsForVersion" --"show-hidden-metrics-for-version": Text("");

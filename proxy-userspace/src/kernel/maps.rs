@@ -10,6 +10,7 @@ use aya::maps::{Map, MapData, PerCpuArray};
 use bytemuck::Pod;
 use proxy_common::{
     LAYOUT_VERSION,
+    balance::MaglevPage,
     counter::Counter,
     flow::{Claim, Flow},
     net::{Address, Datagram, DatagramKey, Socket, Tuple},
@@ -37,7 +38,10 @@ macro_rules! maps {
         }
 
         impl Maps {
-            pub const NAMES: &[&str] = &[$(stringify!($name),)+ "layout", "settings", "counters"];
+            pub const NAMES: &[&str] = &[
+                $(stringify!($name),)+
+                "layout", "settings", "counters", "listeners", "tallies", "events",
+            ];
 
             /// Opens the maps that an agent has pinned.
             pub fn open() -> Result<Self> {
@@ -66,6 +70,11 @@ maps! {
     endpoints: Member => EndpointState,
     targets: Socket => u8,
     ranges: Range => u8,
+    maglev: Slot => MaglevPage,
+    turns: ServiceId => [u32; 2],
+    loads: Member => i32,
+    homes: Member => Address,
+    nodes: Address => u8,
     addresses: Address => AddressRole,
     devices: u32 => Device,
     attachments: u32 => Attachment,

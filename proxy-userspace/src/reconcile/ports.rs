@@ -9,6 +9,7 @@ use anyhow::Result;
 use bytemuck::Zeroable as _;
 use ipnet::IpNet;
 use proxy_common::{
+    balance::Algorithm,
     net::{Address, Socket},
     service::{EndpointState, Member, Range, Service, ServiceId, ServiceName, Slot},
 };
@@ -215,6 +216,7 @@ impl Ports {
             cluster_set: cluster.len().try_into()?,
             local_set: local.len().try_into()?,
             affinity: plan.affinity,
+            algorithm: Algorithm::RANDOM,
         };
         self.services.set(id, Some(service))
     }

@@ -1,0 +1,76 @@
+//! The ways of picking a backend, as far as the programs and the agent must agree on them.
+
+use bytemuck::{Pod, Zeroable, cast};
+
+use crate::net::{Address, Socket, Tuple};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Algorithm(u32);
+
+impl Algorithm {
+    pub const RANDOM: Self = Self(0);
+    pub const ROUND_ROBIN: Self = Self(1);
+    pub const LEAST_CONNECTIONS: Self = Self(2);
+    pub const MAGLEV: Self = Self(3);
+    pub const ALL: [Self; 4] = [
+        Self::RANDOM,
+        Self::ROUND_ROBIN,
+        Self::LEAST_CONNECTIONS,
+        Self::MAGLEV,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::ROUND_ROBIN => "round-robin",
+            Self::LEAST_CONNECTIONS => "least-connections",
+            Self::MAGLEV => "maglev",
+            Self(_) => "random",
+        }
+    }
+}
+
+/// A part of a Maglev table, which gives each hash a place within one set of backends.
+///
+/// A list of backends has its tables in the `maglev` map under its own generation: first the
+/// cluster set's pages, then the local set's. The kernel takes no value above 4 KiB there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct MaglevPage {
+    pub places: [u16; MaglevPage::LENGTH],
+}
+
+impl MaglevPage {
+    pub const LENGTH: usize = 2000;
+    /// The length of a table. It is prime, and the same for every set on every node, for good.
+    pub const TABLE: u32 = 31_991;
+    pub const PER_TABLE: u32 = 16;
+}
+
+/// The same on every node and in every version. It leaves out the frontend's address, which for a
+/// NodePort is each node's own.
+pub fn hash_of_client(key: &Tuple) -> u64 {
+    let ports = u64::from(key.source_port) << 24
+        | u64::from(key.destination_port) << 8
+        | u64::from(key.protocol.number);
+    hash(&key.source, ports)
+}
+
+/// The same on every node and in every version.
+pub fn hash_of_backend(backend: &Socket) -> u64 {
+    hash(&backend.address, backend.port.into())
+}
+
+fn hash(address: &Address, rest: u64) -> u64 {
+    let [high, low] = cast::<_, [u64; 2]>(*address).map(u64::from_le);
+    mix(mix(high ^ rest.rotate_left(20)) ^ low)
+}
+
+/// The finaliser of SplitMix64: every bit of the result depends on every bit of `word`.
+fn mix(mut word: u64) -> u64 {
+    word = (word ^ word >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    word = (word ^ word >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    word ^ word >> 31
+}
+
+assert_size!(MaglevPage = 4000);

@@ -1,0 +1,7 @@
+//! The commands that explain, check and watch a node.
+
+use lab::Scenario;
+
+pub fn scenarios() -> Vec<Scenario> {
+    Vec::new()
+}

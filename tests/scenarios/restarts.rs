@@ -1,0 +1,7 @@
+//! The agent dies, is upgraded or is meddled with, and the traffic goes on.
+
+use lab::Scenario;
+
+pub fn scenarios() -> Vec<Scenario> {
+    Vec::new()
+}
