@@ -104,6 +104,7 @@ impl Config {
                 masquerade_all: settings.masquerade_all(),
                 node_port_addresses: settings.node_port_addresses().map_err(located)?,
                 api_servers: Vec::new(),
+                algorithm: flags.algorithm,
             },
             node_ip: Some(settings.bind_address().map_err(located)?)
                 .filter(|ip| !ip.is_unspecified()),

@@ -15,7 +15,7 @@ use kube::{Api, Client, api::PostParams};
 use tokio::{sync::mpsc, time};
 use tracing::{error, warn};
 
-use crate::model::Name;
+use crate::model::{Name, Problem};
 
 /// Notices beyond these are only logged.
 const MOST_QUEUED: usize = 256;
@@ -34,7 +34,19 @@ pub struct Subject {
 #[derive(Clone, Copy)]
 pub enum Reason {
     AddressRefused,
+    AnnotationRefused,
     HealthCheckNotServed,
+}
+
+impl Reason {
+    /// Of something that a Service asks for and does not get.
+    pub fn of(refusal: &Problem) -> Self {
+        if refusal.field.starts_with("metadata.annotations") {
+            Self::AnnotationRefused
+        } else {
+            Self::AddressRefused
+        }
+    }
 }
 
 pub struct Notice {
@@ -90,6 +102,7 @@ impl Notice {
         let Subject { name, uid } = &self.service;
         let (reason, action, mut note) = match self.reason {
             Reason::AddressRefused => ("AddressRefused", "Program", self.note.clone()),
+            Reason::AnnotationRefused => ("AnnotationRefused", "Program", self.note.clone()),
             Reason::HealthCheckNotServed => (
                 "FailedToStartServiceHealthcheck",
                 "Listen",

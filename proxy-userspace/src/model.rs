@@ -2,6 +2,7 @@
 
 pub mod cluster;
 pub mod node;
+pub mod peer;
 pub mod service;
 pub mod slice;
 
@@ -163,7 +164,7 @@ fn check_label(text: &str) -> Result<(), String> {
     Ok(())
 }
 
-/// Skips the managed fields and all annotations but one, which are most of an object's bytes.
+/// Skips the managed fields and all annotations but a few, which are most of an object's bytes.
 fn lean_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
@@ -181,6 +182,10 @@ fn lean_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMet
     struct Annotations {
         #[serde(rename = "endpoints.kubernetes.io/last-change-trigger-time")]
         trigger_time: Option<String>,
+        #[serde(rename = "sluice/algorithm")]
+        algorithm: Option<String>,
+        #[serde(rename = "sluice/forwarding")]
+        forwarding: Option<String>,
     }
     let lean = Lean::deserialize(deserializer)?;
     Ok(ObjectMeta {
@@ -191,16 +196,25 @@ fn lean_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMet
         creation_timestamp: lean.creation_timestamp,
         deletion_timestamp: lean.deletion_timestamp,
         labels: lean.labels,
-        annotations: (lean
-            .annotations
-            .and_then(|annotations| annotations.trigger_time))
-        .map(|time| [(slice::TRIGGER_ANNOTATION.to_owned(), time)].into()),
+        annotations: lean.annotations.map(|known| {
+            let known = [
+                (slice::TRIGGER_ANNOTATION, known.trigger_time),
+                (service::ALGORITHM_ANNOTATION, known.algorithm),
+                (service::FORWARDING_ANNOTATION, known.forwarding),
+            ];
+            let entry = |(key, value): (&str, Option<_>)| Some((key.to_owned(), value?));
+            known.into_iter().filter_map(entry).collect()
+        }),
         ..ObjectMeta::default()
     })
 }
 
 fn label<'a>(metadata: &'a ObjectMeta, key: &str) -> Option<&'a str> {
     metadata.labels.as_ref()?.get(key).map(String::as_str)
+}
+
+fn annotation<'a>(metadata: &'a ObjectMeta, key: &str) -> Option<&'a str> {
+    metadata.annotations.as_ref()?.get(key).map(String::as_str)
 }
 
 /// The parts of [`Object`] that k8s-openapi's full type already states.

@@ -3,6 +3,7 @@
 mod backends;
 mod frontends;
 pub mod locality;
+pub mod maglev;
 pub mod surroundings;
 #[cfg(test)]
 mod tests;
@@ -11,7 +12,8 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use ipnet::IpNet;
 use proxy_common::{
-    net::Socket,
+    balance::Algorithm,
+    net::{Address, Socket},
     node::AddressRole,
     service::{EndpointState, Frontend, FrontendKind, ServiceName, Text, Treatment},
 };
@@ -20,6 +22,7 @@ pub use self::frontends::refusal;
 use self::surroundings::Surroundings;
 use crate::model::{
     Name, Problem,
+    peer::Peers,
     service::{Port, Service},
     slice::Slice,
 };
@@ -28,7 +31,7 @@ use crate::model::{
 pub struct ServicePlan {
     pub ports: Vec<PortPlan>,
     pub addresses: Vec<(IpAddr, AddressRole)>,
-    /// Addresses that the Service asks for and may not have.
+    /// What the Service asks for and may not have.
     pub refusals: Vec<Problem>,
 }
 
@@ -43,6 +46,10 @@ pub struct PortPlan {
     pub source_ranges: Vec<IpNet>,
     /// In milliseconds, or 0.
     pub affinity: u32,
+    pub algorithm: Algorithm,
+    /// The nodes that answer for remote endpoints, under direct server return. `None` if that
+    /// cannot be told before the Nodes are listed.
+    pub homes: Option<BTreeMap<Socket, Address>>,
 }
 
 impl PortPlan {
@@ -60,8 +67,12 @@ pub fn service(
     service: &Service,
     slices: &[&Slice],
     node: &Surroundings,
+    peers: Option<&Peers>,
 ) -> ServicePlan {
-    let mut plan = ServicePlan::default();
+    let mut plan = ServicePlan {
+        refusals: service.misannotations.clone(),
+        ..ServicePlan::default()
+    };
     for &cluster_ip in &service.cluster_ips {
         if !node.yields(cluster_ip) {
             plan.addresses.push((cluster_ip, AddressRole::CLUSTER_IP));
@@ -72,9 +83,17 @@ pub fn service(
             let wanted =
                 frontends::wanted(service, port, cluster_ip, !source_ranges.is_empty(), node);
             let frontends = frontends::allowed(wanted, node, &mut plan.refusals);
-            let needs_local_set = frontends
-                .iter()
-                .any(|(_, frontend)| frontend.outside.contains(Treatment::LOCAL_SET));
+            let needs = |treatment| {
+                frontends
+                    .iter()
+                    .any(|(_, it)| it.outside.contains(treatment))
+            };
+            let needs_local_set = needs(Treatment::LOCAL_SET);
+            let homes = if needs(Treatment::DIRECT_RETURN) {
+                peers.map(|peers| backends::homes(port, family, slices, node, peers))
+            } else {
+                Some(BTreeMap::new())
+            };
             plan.addresses.extend(
                 frontends
                     .iter()
@@ -87,6 +106,8 @@ pub fn service(
                 endpoints: backends::of_port(port, family, slices, needs_local_set, node),
                 source_ranges,
                 affinity: service.affinity.unwrap_or(0) * 1000,
+                algorithm: service.algorithm.unwrap_or(node.algorithm),
+                homes,
             });
         }
     }

@@ -2,6 +2,7 @@
 //! for the packet in flight: a target is written before its reference, and removed after it.
 
 mod mirror;
+mod nodes;
 mod ports;
 mod shared;
 #[cfg(test)]
@@ -10,6 +11,7 @@ mod tests;
 use std::{
     collections::{BTreeSet, HashMap},
     mem,
+    time::Instant,
 };
 
 use anyhow::Result;
@@ -20,7 +22,7 @@ use proxy_common::{
 };
 
 pub use self::mirror::Stores;
-use self::{ports::Ports, shared::Shared};
+use self::{mirror::AnyMirror, nodes::Nodes, ports::Ports, shared::Shared};
 use crate::{
     model::{Name, Problem, cluster::Cluster},
     plan::{self, ServicePlan, surroundings::Surroundings},
@@ -31,6 +33,7 @@ pub struct Reconciler {
     frontends: Shared<Socket, Claimant, Frontend>,
     addresses: Shared<Address, AddressRole, AddressRole>,
     targets: Shared<Socket, (), u8>,
+    nodes: Nodes,
     footprints: HashMap<Name, Footprint>,
     /// What the plans were made for. `None` before the first sync.
     surroundings: Option<Surroundings>,
@@ -75,6 +78,8 @@ pub struct Report {
     pub refusals: Vec<(Name, Problem)>,
     /// The next sync tries these again.
     pub failures: Vec<anyhow::Error>,
+    /// Whether all Nodes are to be watched.
+    pub wants_peers: bool,
 }
 
 impl Reconciler {
@@ -93,6 +98,7 @@ impl Reconciler {
                 roles.iter().copied().reduce(|a, b| a | b)
             })?,
             targets: Shared::adopt(stores.targets, |users| users.first().map(|()| 1))?,
+            nodes: Nodes::adopt(stores.nodes)?,
             footprints: HashMap::new(),
             surroundings: None,
         })
@@ -103,6 +109,7 @@ impl Reconciler {
         cluster: &Cluster,
         mut touched: BTreeSet<Name>,
         node: Surroundings,
+        now: Instant,
     ) -> Report {
         let mut report = Report::default();
         touched.append(&mut self.pending);
@@ -119,11 +126,20 @@ impl Reconciler {
         }
         let outcome = self.ports.set_ranges(ServiceId::NONE, &node.pod_sources);
         report.failures.extend(outcome.err());
+        report.failures.extend(self.nodes.sync(cluster, now).err());
+        report.wants_peers = self.nodes.wants_peers();
 
         for name in &touched {
             let service = cluster.service(name);
-            let plan = service
-                .map(|service| plan::service(name, service, &cluster.slices_of(name), &node));
+            let plan = service.map(|service| {
+                plan::service(
+                    name,
+                    service,
+                    &cluster.slices_of(name),
+                    &node,
+                    cluster.peers(),
+                )
+            });
             let created = service.map_or(0, |service| service.created);
             if let Err(error) = self.install(name, created, plan.unwrap_or_default()) {
                 report
@@ -152,15 +168,20 @@ impl Reconciler {
         }
 
         self.surroundings = Some(node);
-        report.entries = self.ports.entries()
-            + self.frontends.entries()
-            + self.addresses.entries()
-            + self.targets.entries();
-        report.written = self.ports.take_written()
-            + self.frontends.take_written()
-            + self.addresses.take_written()
-            + self.targets.take_written();
+        for mirror in self.mirrors() {
+            report.entries += mirror.len();
+            report.written += mirror.take_written();
+        }
         report
+    }
+
+    fn mirrors(&mut self) -> impl Iterator<Item = &mut dyn AnyMirror> {
+        self.ports.mirrors().into_iter().chain([
+            self.frontends.mirror(),
+            self.addresses.mirror(),
+            self.targets.mirror(),
+            self.nodes.mirror(),
+        ])
     }
 
     fn install(&mut self, name: &Name, created: i64, plan: ServicePlan) -> Result<()> {

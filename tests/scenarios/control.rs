@@ -1,7 +1,10 @@
 //! The API server at its worst, and the maps beside it.
 
+mod annotations;
+mod contents;
+
 use lab::Scenario;
 
 pub fn scenarios() -> Vec<Scenario> {
-    Vec::new()
+    [annotations::scenarios()].concat()
 }

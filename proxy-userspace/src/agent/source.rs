@@ -3,7 +3,7 @@
 use anyhow::Result;
 use kube::client::ClientBuilder;
 use prometheus_client::registry::Registry;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 
 use super::{Parts, on_thread};
 use crate::{
@@ -18,14 +18,21 @@ use crate::{
 /// A source that is this far ahead of the reconciler waits for it.
 const CHANGES_IN_FLIGHT: usize = 1024;
 
+pub struct Feed {
+    pub changes: mpsc::Receiver<Change>,
+    /// Whether all Nodes are to be watched.
+    pub wants_peers: watch::Sender<bool>,
+}
+
 pub async fn start(
     source: Source,
     rules: &mut Rules,
     registry: &mut Registry,
     parts: &mut Parts,
-) -> Result<(mpsc::Receiver<Change>, Events)> {
+) -> Result<(Feed, Events)> {
     let (changes, changes_out) = mpsc::channel(CHANGES_IN_FLIGHT);
     let (events, notices) = Events::new();
+    let (wants_peers, wants_peers_out) = watch::channel(false);
     let node = rules.node_name.clone();
     match source {
         Source::Manifests(folder) => {
@@ -41,8 +48,12 @@ pub async fn start(
                 .with_layer(&metrics)
                 .build();
             parts.spawn(events::publish(client.clone(), node.clone(), notices));
-            parts.spawn(api::watch(client, node, changes));
+            parts.spawn(api::watch(client, node, wants_peers_out, changes));
         }
     }
-    Ok((changes_out, events))
+    let feed = Feed {
+        changes: changes_out,
+        wants_peers,
+    };
+    Ok((feed, events))
 }

@@ -14,7 +14,7 @@ use jiff::Timestamp;
 use tokio::sync::{mpsc, watch};
 use tracing::{debug, error, info};
 
-use super::local::LocalServices;
+use super::{local::LocalServices, source::Feed};
 use crate::{
     events::{Events, Reason, Subject},
     health::{Health, node_ports::Checks},
@@ -35,7 +35,7 @@ pub struct Inputs {
     pub node_ip: Option<IpAddr>,
     /// The longest pause between two syncs.
     pub period: Duration,
-    pub changes: mpsc::Receiver<Change>,
+    pub changes: Feed,
     pub addresses: watch::Receiver<BTreeSet<IpAddr>>,
 }
 
@@ -50,8 +50,12 @@ pub struct Audience {
 }
 
 pub async fn run(mut inputs: Inputs, maps: Arc<Maps>, mut audience: Audience) -> Result<()> {
+    let Feed {
+        mut changes,
+        wants_peers,
+    } = inputs.changes;
     let mut reconciler = Reconciler::adopt((&*maps).into())?;
-    let mut cluster = listed(&mut inputs.changes).await?;
+    let mut cluster = listed(&mut changes).await?;
     let mut node = Node::default();
     let mut local = LocalServices::default();
     let mut touched: BTreeSet<_> = cluster.service_names().cloned().collect();
@@ -78,7 +82,13 @@ pub async fn run(mut inputs: Inputs, maps: Arc<Maps>, mut audience: Audience) ->
             local.update(name, &cluster, &surroundings);
         }
         let has_news = scope == Scope::Full || !touched.is_empty();
-        let report = reconciler.sync(&cluster, mem::take(&mut touched), surroundings.clone());
+        let report = reconciler.sync(
+            &cluster,
+            mem::take(&mut touched),
+            surroundings.clone(),
+            start,
+        );
+        wants_peers.send_if_modified(|wants| mem::replace(wants, report.wants_peers) != *wants);
         if report.written > 0 {
             maps.new_epoch()?;
             debug!("wrote {} map entries", report.written);
@@ -101,14 +111,14 @@ pub async fn run(mut inputs: Inputs, maps: Arc<Maps>, mut audience: Audience) ->
             .health
             .send_modify(|health| health.is_node_eligible = is_eligible);
 
-        let most = inputs.changes.max_capacity();
+        let most = changes.max_capacity();
         let pause = if failures.is_empty() {
             inputs.period
         } else {
             RETRY
         };
         tokio::select! {
-            1.. = inputs.changes.recv_many(&mut burst, most) => {}
+            1.. = changes.recv_many(&mut burst, most) => {}
             changed = inputs.addresses.changed() => changed?,
             () = tokio::time::sleep(pause) => {}
         }
@@ -129,7 +139,7 @@ impl Audience {
                     .and_then(|service| service.uid.clone()),
             };
             self.events
-                .report(service, Reason::AddressRefused, problem.to_string());
+                .report(service, Reason::of(problem), problem.to_string());
         }
         let current = report.failures.iter().map(|failure| format!("{failure:#}"));
         let known: BTreeSet<_> = mem::replace(failures, current.collect())

@@ -8,8 +8,9 @@ use std::{
 
 use clap::{
     Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, ValueEnum,
-    builder::BoolishValueParser,
+    builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser},
 };
+use proxy_common::balance::Algorithm;
 
 use super::settings::{Kind, SETTINGS, Setting};
 
@@ -23,7 +24,7 @@ pub struct Flags {
     /// The API server's URL, in place of the kubeconfig's
     #[arg(long, value_name = "URL")]
     pub master: Option<String>,
-    /// Read Services, EndpointSlices and the Node from this folder, not from an API server
+    /// Read Services, EndpointSlices and Nodes from this folder, not from an API server
     #[arg(long, value_name = "DIR")]
     pub manifests: Option<PathBuf>,
     /// Which flows skip netfilter
@@ -32,6 +33,9 @@ pub struct Flags {
     /// Run the shortcut for transit traffic in native XDP on these devices
     #[arg(long, value_name = "DEV", value_delimiter = ',')]
     pub xdp: Vec<String>,
+    /// How backends are picked for a Service that has no annotation sluice/algorithm
+    #[arg(long, value_name = "NAME", default_value = "random", value_parser = algorithm())]
+    pub algorithm: Algorithm,
     /// Room for confirmed flows [default: by the node's memory]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(16..=1 << 24))]
     pub max_flows: Option<u32>,
@@ -71,6 +75,13 @@ pub enum FastPathFlag {
     Established,
     /// All that can, from their first packet. For nodes with no NetworkPolicy or firewall
     All,
+}
+
+fn algorithm() -> impl TypedValueParser<Value = Algorithm> {
+    PossibleValuesParser::new(Algorithm::ALL.map(Algorithm::name)).map(|name| {
+        let mut all = Algorithm::ALL.into_iter();
+        all.find(|known| known.name() == name).unwrap_or_default()
+    })
 }
 
 /// Makes kube-proxy's command line one of `sluice run`. `--a_b` is `--a-b` there, too.

@@ -7,6 +7,7 @@ use ipnet::IpNet;
 use super::{
     Name,
     node::Node,
+    peer::{Peer, Peers},
     service::Service,
     slice::{Slice, Trigger},
 };
@@ -25,6 +26,9 @@ pub enum Change {
     Slices(Update<Slice>),
     Node(Update<Node>),
     ServiceCidrs(Update<Vec<IpNet>>),
+    Peers(Update<Peer>),
+    /// What was known of them is no longer kept current.
+    PeersUnwatched,
 }
 
 /// How many objects really changed.
@@ -73,6 +77,12 @@ pub struct Cluster {
     /// This node's, or none.
     nodes: BTreeMap<Name, Node>,
     service_cidrs: BTreeMap<Name, Vec<IpNet>>,
+    /// Only while they are watched, and only once they have all been listed.
+    peers: Option<Peers>,
+    /// Goes up with each real change of them.
+    peers_version: u64,
+    /// The Services with direct server return, whose plans depend on the peers.
+    direct: BTreeSet<Name>,
 }
 
 impl Default for Listing {
@@ -84,6 +94,9 @@ impl Default for Listing {
                 slices_by_service: HashMap::new(),
                 nodes: BTreeMap::new(),
                 service_cidrs: BTreeMap::new(),
+                peers: None,
+                peers_version: 0,
+                direct: BTreeSet::new(),
             },
             listed: [false; 4],
         }
@@ -91,12 +104,17 @@ impl Default for Listing {
 }
 
 impl Cluster {
-    /// Adds to `touched` the Services whose own objects really changed.
+    /// Adds to `touched` the Services whose plans may have changed.
     pub fn apply(&mut self, change: Change, touched: &mut BTreeSet<Name>) -> Tally {
         let mut tally = Tally::default();
         match change {
-            Change::Services(update) => update.apply(&mut self.services, |name, _, _| {
+            Change::Services(update) => update.apply(&mut self.services, |name, _, new| {
                 tally.services += 1;
+                if new.is_some_and(Service::returns_directly) {
+                    self.direct.insert(name.clone());
+                } else {
+                    self.direct.remove(name);
+                }
                 touched.insert(name.clone());
             }),
             Change::Slices(update) => update.apply(&mut self.slices, |name, old, new| {
@@ -125,6 +143,19 @@ impl Cluster {
             }),
             Change::Node(update) => update.apply(&mut self.nodes, |_, _, _| {}),
             Change::ServiceCidrs(update) => update.apply(&mut self.service_cidrs, |_, _, _| {}),
+            Change::Peers(update) => {
+                let mut has_changed = self.peers.is_none();
+                if self.peers.is_some() || matches!(update, Update::Listed(_)) {
+                    update.apply(self.peers.get_or_insert_default(), |_, _, _| {
+                        has_changed = true;
+                    });
+                }
+                if has_changed {
+                    self.peers_version += 1;
+                    touched.extend(self.direct.iter().cloned());
+                }
+            }
+            Change::PeersUnwatched => self.peers = None,
         }
         tally
     }
@@ -157,6 +188,18 @@ impl Cluster {
 
     pub fn node(&self) -> Option<&Node> {
         self.nodes.values().next()
+    }
+
+    pub fn peers(&self) -> Option<&Peers> {
+        self.peers.as_ref()
+    }
+
+    pub fn peers_version(&self) -> u64 {
+        self.peers_version
+    }
+
+    pub fn has_direct_return(&self) -> bool {
+        !self.direct.is_empty()
     }
 
     pub fn service_cidrs(&self) -> Vec<IpNet> {

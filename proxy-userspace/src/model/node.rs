@@ -9,7 +9,9 @@ use k8s_openapi::{
 };
 use serde::Deserialize;
 
-use super::{Object, Problems, label, lean_metadata, parse_cidr, parse_ip, same_resource_as};
+use super::{
+    Object, Problems, label, lean_metadata, parse_cidr, parse_ip, peer::Peer, same_resource_as,
+};
 
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 const DRAINING_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
@@ -20,6 +22,8 @@ pub struct Node {
     pub pod_cidrs: Vec<IpNet>,
     /// The node's primary address in each family.
     pub ips: Vec<IpAddr>,
+    /// What the other nodes know of it.
+    pub as_peer: Peer,
     pub kubelet_port: Option<u16>,
     /// Load balancers are to stop sending here.
     pub is_draining: bool,
@@ -72,6 +76,7 @@ impl Object for NodeObject {
             zone: label(&metadata, ZONE_LABEL).map(str::to_owned),
             pod_cidrs: problems.each("spec.podCIDRs", &pod_cidrs, parse_cidr),
             ips: primary_ips(&status.addresses),
+            as_peer: Peer::new(&status.addresses),
             kubelet_port: kubelet
                 .and_then(|kubelet| kubelet.port.try_into().ok())
                 .filter(|&port| port != 0),

@@ -4,15 +4,17 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use k8s_openapi::{api::core::v1, apimachinery::pkg::apis::meta::v1::ObjectMeta};
-use proxy_common::net::Protocol;
+use proxy_common::{balance::Algorithm, net::Protocol};
 use serde::Deserialize;
 
 use super::{
-    Object, Problems, check_label, label, lean_metadata, parse_cidr, parse_ip, parse_port,
-    parse_protocol, same_resource_as,
+    Object, Problem, Problems, annotation, check_label, label, lean_metadata, parse_cidr, parse_ip,
+    parse_port, parse_protocol, same_resource_as,
 };
 
 pub const OTHER_PROXY_LABEL: &str = "service.kubernetes.io/service-proxy-name";
+pub const ALGORITHM_ANNOTATION: &str = "sluice/algorithm";
+pub const FORWARDING_ANNOTATION: &str = "sluice/forwarding";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Service {
@@ -30,6 +32,27 @@ pub struct Service {
     /// In seconds.
     pub affinity: Option<u32>,
     pub health_check_port: Option<u16>,
+    /// Without one, the node's default.
+    pub algorithm: Option<Algorithm>,
+    pub forwarding: Forwarding,
+    /// Annotations with unknown values. No API server checks them, so their owner gets an Event.
+    pub misannotations: Vec<Problem>,
+}
+
+impl Service {
+    /// Under policy `Local`, outside clients are served and answered by one node in any case.
+    pub fn returns_directly(&self) -> bool {
+        self.forwarding == Forwarding::Dsr
+            && self.external_policy == Policy::Cluster
+            && !(self.load_balancer_ips.is_empty() && self.external_ips.is_empty())
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Forwarding {
+    #[default]
+    Nat,
+    Dsr,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -110,7 +133,24 @@ impl Object for ServiceObject {
         problems.check("metadata.name", check_label(&name.name))?;
         let is_checked = spec.kind.as_deref() == Some("LoadBalancer")
             && spec.external_traffic_policy == Policy::Local;
+        let mut misannotations = Vec::new();
+        let algorithms = Algorithm::ALL.map(|algorithm| (algorithm.name(), algorithm));
+        let forwardings = [("nat", Forwarding::Nat), ("dsr", Forwarding::Dsr)];
         Some(Service {
+            algorithm: chosen(
+                &metadata,
+                ALGORITHM_ANNOTATION,
+                &algorithms,
+                &mut misannotations,
+            ),
+            forwarding: chosen(
+                &metadata,
+                FORWARDING_ANNOTATION,
+                &forwardings,
+                &mut misannotations,
+            )
+            .unwrap_or_default(),
+            misannotations,
             uid: metadata.uid,
             created: metadata
                 .creation_timestamp
@@ -206,6 +246,30 @@ impl Spec {
             seconds,
         )
     }
+}
+
+/// The choice that an annotation names, if it is there and names one.
+fn chosen<T: Copy>(
+    metadata: &ObjectMeta,
+    key: &str,
+    choices: &[(&str, T)],
+    problems: &mut Vec<Problem>,
+) -> Option<T> {
+    let text = annotation(metadata, key)?;
+    let choice = choices.iter().find(|(name, _)| *name == text);
+    if choice.is_none() {
+        let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
+        // An annotation may be 256 KiB long.
+        let start = &text[..text.floor_char_boundary(64)];
+        problems.push(Problem::new(
+            format_args!("metadata.annotations.{key}"),
+            format_args!(
+                "{start:?} is not one of {}, so the default applies",
+                names.join(", ")
+            ),
+        ));
+    }
+    choice.map(|(_, choice)| *choice)
 }
 
 fn optional_port(

@@ -8,7 +8,7 @@ use proxy_common::{net::Protocol, service::EndpointState};
 use serde::Deserialize;
 
 use super::{
-    Name, Object, Problems, label, lean_metadata, parse_ip, parse_port, parse_protocol,
+    Name, Object, Problems, annotation, label, lean_metadata, parse_ip, parse_port, parse_protocol,
     same_resource_as,
 };
 
@@ -105,8 +105,8 @@ impl Object for SliceObject {
         };
         let service = label(&self.metadata, SERVICE_LABEL).filter(|name| !name.is_empty())?;
         let service = Name::new(&self.name().namespace, service);
-        let annotations = self.metadata.annotations.as_ref();
-        let triggered = annotations.and_then(|all| all.get(TRIGGER_ANNOTATION)?.parse().ok());
+        let triggered =
+            annotation(&self.metadata, TRIGGER_ANNOTATION).and_then(|time| time.parse().ok());
         let ports = self.ports.into_iter().flatten().enumerate();
         let ports = ports
             .filter_map(|(n, port)| port.compact(n, problems))

@@ -2,10 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use proxy_common::{net::Socket, service::EndpointState as State};
+use proxy_common::{
+    net::{Address, Socket},
+    service::EndpointState as State,
+};
 
 use super::{Family, surroundings::Surroundings};
 use crate::model::{
+    Name,
+    peer::Peers,
     service::Port,
     slice::{Endpoint, Hint, Hints, Slice},
 };
@@ -45,6 +50,23 @@ pub fn of_port(
         .iter()
         .map(|(socket, endpoint)| (*socket, state(endpoint)))
         .collect()
+}
+
+/// The address of each remote endpoint's node, if that has one in this family.
+pub fn homes(
+    port: &Port,
+    family: Family,
+    slices: &[&Slice],
+    node: &Surroundings,
+    peers: &Peers,
+) -> BTreeMap<Socket, Address> {
+    let home = |(socket, endpoint): (Socket, &Endpoint)| {
+        let name = endpoint.node.as_deref().filter(|_| !node.hosts(endpoint))?;
+        let mut ips = peers.get(&Name::new("", name))?.ips.iter().copied();
+        Some((socket, ips.find(|&ip| family.has(ip))?.into()))
+    };
+    let endpoints = distinct(port, family, slices, node).into_iter();
+    endpoints.filter_map(home).collect()
 }
 
 /// Ports join on name and protocol. A socket that is listed twice is one endpoint, and the copy

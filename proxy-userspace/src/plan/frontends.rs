@@ -31,7 +31,11 @@ pub fn wanted(
         if kind == Kind::LOAD_BALANCER && has_source_ranges {
             treatments = treatments.map(|treatment| treatment | Treatment::CHECK_SOURCE);
         }
-        let [pods, host, outside] = treatments;
+        let [pods, host, mut outside] = treatments;
+        let returns_directly = service.returns_directly()
+            && matches!(kind, Kind::LOAD_BALANCER | Kind::EXTERNAL_IP)
+            && matches!(port.protocol, Protocol::TCP | Protocol::UDP);
+        outside.set(Treatment::DIRECT_RETURN, returns_directly);
         let frontend = Frontend {
             service: ServiceId::NONE,
             kind,

@@ -6,7 +6,7 @@ use std::{
 };
 
 use ipnet::IpNet;
-use proxy_common::node::AddressRole;
+use proxy_common::{balance::Algorithm, node::AddressRole};
 
 use super::Family;
 use crate::model::{node::Node, slice::Endpoint};
@@ -22,6 +22,8 @@ pub struct Rules {
     pub masquerade_all: bool,
     pub node_port_addresses: NodePortAddresses,
     pub api_servers: Vec<SocketAddr>,
+    /// For the Services that name none.
+    pub algorithm: Algorithm,
 }
 
 /// How to tell that a client is a pod: kube-proxy's `detectLocalMode`.
@@ -60,6 +62,7 @@ pub struct Surroundings {
     pub masquerade_all: bool,
     pub api_servers: Vec<SocketAddr>,
     pub kubelet_port: u16,
+    pub algorithm: Algorithm,
 }
 
 impl Surroundings {
@@ -92,6 +95,7 @@ impl Surroundings {
             masquerade_all: rules.masquerade_all,
             api_servers: rules.api_servers.clone(),
             kubelet_port: node.kubelet_port.unwrap_or(DEFAULT_KUBELET_PORT),
+            algorithm: rules.algorithm,
         }
     }
 

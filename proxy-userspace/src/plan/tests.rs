@@ -1,6 +1,7 @@
 //! Manifests go in, and a readable plan comes out.
 
 mod backends;
+mod balancing;
 mod frontends;
 mod properties;
 
@@ -70,7 +71,13 @@ impl Setup {
     fn plan(&self, manifests: &str) -> ServicePlan {
         let (cluster, name) = (cluster(manifests), Name::new("default", "web"));
         let web = cluster.service(&name).unwrap();
-        service(&name, web, &cluster.slices_of(&name), &self.surroundings())
+        service(
+            &name,
+            web,
+            &cluster.slices_of(&name),
+            &self.surroundings(),
+            cluster.peers(),
+        )
     }
 }
 
@@ -116,6 +123,7 @@ impl ServicePlan {
                 (Treatment::CHECK_SOURCE, "checked "),
                 (Treatment::MASQUERADE, "masqueraded "),
                 (Treatment::LOCAL_SET, "local "),
+                (Treatment::DIRECT_RETURN, "direct "),
             ];
             let words = words.iter().filter(|(flag, _)| treatment.contains(*flag));
             match words.map(|(_, word)| *word).collect::<String>().trim_end() {

@@ -1,7 +1,8 @@
-//! The entries that belong to one Service port: its name, backends, endpoints and source ranges.
+//! The entries that belong to one Service port: its name, backends, endpoints and source ranges,
+//! and what its algorithm and its way of forwarding need.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeSet, HashMap},
     ops,
 };
 
@@ -9,13 +10,16 @@ use anyhow::Result;
 use bytemuck::Zeroable as _;
 use ipnet::IpNet;
 use proxy_common::{
-    balance::Algorithm,
+    balance::{Algorithm, MaglevPage},
     net::{Address, Socket},
     service::{EndpointState, Member, Range, Service, ServiceId, ServiceName, Slot},
 };
 
-use super::mirror::{Mirror, PortStores};
-use crate::{model::Name, plan::PortPlan};
+use super::mirror::{AnyMirror, Digest, Mirror, PortStores, Presence};
+use crate::{
+    model::Name,
+    plan::{PortPlan, maglev},
+};
 
 pub struct Ports {
     names: Mirror<ServiceId, ServiceName>,
@@ -23,6 +27,10 @@ pub struct Ports {
     backends: Mirror<Slot, Socket>,
     endpoints: Mirror<Member, EndpointState>,
     ranges: Mirror<Range, u8>,
+    maglev: Mirror<Slot, MaglevPage, Digest>,
+    turns: Mirror<ServiceId, [u32; 2], Presence>,
+    loads: Mirror<Member, i32, Presence>,
+    homes: Mirror<Member, Address>,
     ids: HashMap<Name, Vec<ServiceId>>,
     /// IDs are not used twice, so that a flow or a frontend never comes to name another port.
     last_id: ServiceId,
@@ -39,6 +47,10 @@ impl Ports {
             backends: Mirror::adopt(stores.backends)?,
             endpoints: Mirror::adopt(stores.endpoints)?,
             ranges: Mirror::adopt(stores.ranges)?,
+            maglev: Mirror::adopt(stores.maglev)?,
+            turns: Mirror::adopt(stores.turns)?,
+            loads: Mirror::adopt(stores.loads)?,
+            homes: Mirror::adopt(stores.homes)?,
             ids: HashMap::new(),
             last_id: ServiceId::NONE,
             unused_ids: BTreeSet::new(),
@@ -57,6 +69,10 @@ impl Ports {
                     .map(|member| member.service),
             )
             .chain(ports.ranges.entries().keys().map(|range| range.service))
+            .chain(ports.maglev.entries().keys().map(|slot| slot.service))
+            .chain(ports.turns.entries().keys().copied())
+            .chain(ports.loads.entries().keys().map(|member| member.service))
+            .chain(ports.homes.entries().keys().map(|member| member.service))
             .collect();
         for id in in_use {
             ports.last_id = id;
@@ -141,84 +157,122 @@ impl Ports {
     }
 
     fn set_backends(&mut self, id: ServiceId, plan: &PortPlan) -> Result<()> {
-        let member = |socket: &Socket| Member::new(id, socket.address, socket.port);
-        let wanted: BTreeMap<_, _> = plan
-            .endpoints
-            .iter()
-            .map(|(socket, state)| (member(socket), *state))
-            .collect();
+        let members = plan.endpoints.keys().map(|socket| member(id, socket));
         let known = self.endpoints.entries();
-        let added: BTreeSet<_> = wanted
-            .keys()
-            .filter(|member| !known.contains_key(member))
-            .collect();
+        let added: BTreeSet<_> = members.filter(|it| !known.contains_key(it)).collect();
 
-        let switched = self.switch(id, plan, &wanted);
+        let switched = self
+            .set_endpoints(id, plan)
+            .and_then(|()| self.switch(id, plan));
         // After a failure this frees what was written for nothing, as other Services may need room.
-        let current = self
-            .services
-            .entries()
-            .get(&id)
-            .copied()
-            .unwrap_or_default();
-        let length = current.cluster_set + current.local_set;
-        self.backends.retain(slots_of(id), |slot| {
-            slot.generation == current.generation && slot.index < length
-        })?;
+        let socket = |member: &Member| Socket::new(member.address, member.port, plan.name.protocol);
+        self.free_lists(id)?;
         self.endpoints
             .retain(members_of(id), |member| match switched {
-                Ok(()) => wanted.contains_key(member),
+                Ok(()) => plan.endpoints.contains_key(&socket(member)),
                 Err(_) => !added.contains(member),
+            })?;
+        let is_endpoint = |member: &Member| self.endpoints.entries().contains_key(member);
+        let algorithm = self.current(id).algorithm;
+        if algorithm != Algorithm::ROUND_ROBIN {
+            self.turns.set(id, None)?;
+        }
+        self.loads.retain(members_of(id), |member| {
+            algorithm == Algorithm::LEAST_CONNECTIONS && is_endpoint(member)
+        })?;
+        self.homes
+            .retain(members_of(id), |member| match &plan.homes {
+                Some(homes) if switched.is_ok() => homes.contains_key(&socket(member)),
+                _ => is_endpoint(member),
             })?;
         switched
     }
 
+    fn current(&self, id: ServiceId) -> Service {
+        self.services
+            .entries()
+            .get(&id)
+            .copied()
+            .unwrap_or_default()
+    }
+
+    /// Writes all that the programs look up once they have picked a backend, or in order to.
+    fn set_endpoints(&mut self, id: ServiceId, plan: &PortPlan) -> Result<()> {
+        if plan.algorithm == Algorithm::ROUND_ROBIN {
+            self.turns.set(id, Some([0; 2]))?;
+        }
+        for (socket, home) in plan.homes.iter().flatten() {
+            self.homes.set(member(id, socket), Some(*home))?;
+        }
+        for (socket, state) in &plan.endpoints {
+            if plan.algorithm == Algorithm::LEAST_CONNECTIONS {
+                self.loads.set(member(id, socket), Some(0))?;
+            }
+            self.endpoints.set(member(id, socket), Some(*state))?;
+        }
+        Ok(())
+    }
+
     /// Writes a changed list beside the current one, and switches to it with one write. A packet
     /// that read the old generation and then finds its list gone reads the generation again.
-    fn switch(
-        &mut self,
-        id: ServiceId,
-        plan: &PortPlan,
-        endpoints: &BTreeMap<Member, EndpointState>,
-    ) -> Result<()> {
-        for (member, state) in endpoints {
-            self.endpoints.set(*member, Some(*state))?;
-        }
+    fn switch(&mut self, id: ServiceId, plan: &PortPlan) -> Result<()> {
         let cluster: Vec<_> = plan.set(EndpointState::IN_CLUSTER_SET).collect();
         let local: Vec<_> = plan.set(EndpointState::IN_LOCAL_SET).collect();
         let list = || (0..).zip(cluster.iter().chain(&local));
+        let mut pages = Vec::new();
+        if plan.algorithm == Algorithm::MAGLEV {
+            pages.extend((0..).zip(maglev::pages(&cluster)));
+            pages.extend((MaglevPage::PER_TABLE..).zip(maglev::pages(&local)));
+        }
         let slot = |generation, index| Slot {
             service: id,
             generation,
             index,
         };
 
-        let mut generation = self
-            .services
-            .entries()
-            .get(&id)
-            .map_or(0, |current| current.generation);
-        // Slots past the end of the current list are not read, so a list may grow in place.
-        let differs = |(index, backend)| {
-            self.backends
-                .entries()
-                .get(&slot(generation, index))
-                .is_some_and(|current| current != backend)
-        };
-        if list().any(differs) {
+        // Slots past the end of the current list are not read, so a list may grow in place, unless
+        // its tables change with it.
+        let mut generation = self.current(id).generation;
+        if list().any(|(index, it)| self.backends.contradicts(&slot(generation, index), it))
+            || (pages.iter())
+                .any(|(index, it)| self.maglev.contradicts(&slot(generation, *index), it))
+        {
             generation = generation.wrapping_add(1);
         }
         for (index, backend) in list() {
             self.backends.set(slot(generation, index), Some(*backend))?;
+        }
+        for (index, page) in pages {
+            self.maglev.set(slot(generation, index), Some(page))?;
         }
         let service = Service {
             generation,
             cluster_set: cluster.len().try_into()?,
             local_set: local.len().try_into()?,
             affinity: plan.affinity,
-            algorithm: Algorithm::RANDOM,
+            algorithm: plan.algorithm,
         };
         self.services.set(id, Some(service))
+    }
+
+    /// Removes the backends and the tables that the port's entry does not lead to.
+    fn free_lists(&mut self, id: ServiceId) -> Result<()> {
+        let current = self.current(id);
+        self.maglev.retain(slots_of(id), |slot| {
+            let set = if slot.index < MaglevPage::PER_TABLE {
+                current.cluster_set
+            } else {
+                current.local_set
+            };
+            current.algorithm == Algorithm::MAGLEV
+                && slot.generation == current.generation
+                && slot.index < 2 * MaglevPage::PER_TABLE
+                && set > 0
+        })?;
+        self.backends.retain(slots_of(id), |slot| {
+            slot.generation == current.generation
+                && slot.index < current.cluster_set + current.local_set
+        })
     }
 
     /// Call this only once the frontends are current. A port's name goes last, so that whatever is
@@ -233,27 +287,33 @@ impl Ports {
             self.backends.retain(slots_of(id), |_| false)?;
             self.endpoints.retain(members_of(id), |_| false)?;
             self.ranges.retain(ranges_of(id), |_| false)?;
+            self.maglev.retain(slots_of(id), |_| false)?;
+            self.turns.set(id, None)?;
+            self.loads.retain(members_of(id), |_| false)?;
+            self.homes.retain(members_of(id), |_| false)?;
             self.names.set(id, None)?;
             self.unused_ids.remove(&id);
         }
         Ok(())
     }
 
-    pub fn entries(&self) -> usize {
-        self.names.entries().len()
-            + self.services.entries().len()
-            + self.backends.entries().len()
-            + self.endpoints.entries().len()
-            + self.ranges.entries().len()
+    pub fn mirrors(&mut self) -> [&mut dyn AnyMirror; 9] {
+        [
+            &mut self.names,
+            &mut self.services,
+            &mut self.backends,
+            &mut self.endpoints,
+            &mut self.ranges,
+            &mut self.maglev,
+            &mut self.turns,
+            &mut self.loads,
+            &mut self.homes,
+        ]
     }
+}
 
-    pub fn take_written(&mut self) -> u64 {
-        self.names.take_written()
-            + self.services.take_written()
-            + self.backends.take_written()
-            + self.endpoints.take_written()
-            + self.ranges.take_written()
-    }
+fn member(id: ServiceId, socket: &Socket) -> Member {
+    Member::new(id, socket.address, socket.port)
 }
 
 fn after(id: ServiceId) -> ServiceId {

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Result;
 
-use super::mirror::{Mirror, Store};
+use super::mirror::{AnyMirror, Mirror, Store};
 
 pub struct Shared<K, Wish, V> {
     mirror: Mirror<K, V>,
@@ -83,11 +83,7 @@ impl<K: Copy + Ord + Hash, Wish: Clone + PartialEq, V: Copy + PartialEq> Shared<
         self.mirror.entries().values()
     }
 
-    pub fn entries(&self) -> usize {
-        self.mirror.entries().len()
-    }
-
-    pub fn take_written(&mut self) -> u64 {
-        self.mirror.take_written()
+    pub fn mirror(&mut self) -> &mut dyn AnyMirror {
+        &mut self.mirror
     }
 }

@@ -1,10 +1,13 @@
 //! The reconciler on maps that fail at random, with a packet's view checked after every write.
 
+mod balancing;
+
 use std::{cell::RefCell, collections::BTreeMap, net::IpAddr, rc::Rc};
 
 use anyhow::ensure;
 use proptest::{collection::vec, prelude::*};
 use proxy_common::{
+    balance::{Algorithm, MaglevPage},
     net::Protocol,
     service::{EndpointState, Member, Range, Service as Port, ServiceName, Slot},
 };
@@ -15,7 +18,8 @@ use super::{
 };
 use crate::model::{
     cluster::{Change, Listing, Progress, Update},
-    service::{self, Policy, Service},
+    peer::Peer,
+    service::{self, Forwarding, Policy, Service},
     slice::{self, Endpoint, Slice},
 };
 
@@ -29,6 +33,11 @@ struct Kernel {
     backends: BTreeMap<Slot, Socket>,
     endpoints: BTreeMap<Member, EndpointState>,
     ranges: BTreeMap<Range, u8>,
+    maglev: BTreeMap<Slot, MaglevPage>,
+    turns: BTreeMap<ServiceId, [u32; 2]>,
+    loads: BTreeMap<Member, i32>,
+    homes: BTreeMap<Member, Address>,
+    nodes: BTreeMap<Address, u8>,
     /// Whether each of the next writes fails, from the last to the first.
     failures: Vec<bool>,
 }
@@ -44,18 +53,42 @@ impl Kernel {
                     generation: port.generation,
                     index,
                 }];
-                assert!(self.endpoints.contains_key(&Member::new(
-                    service,
-                    backend.address,
-                    backend.port
-                )));
+                let member = Member::new(service, backend.address, backend.port);
+                assert!(self.endpoints.contains_key(&member));
+                assert!(
+                    port.algorithm != Algorithm::LEAST_CONNECTIONS
+                        || self.loads.contains_key(&member)
+                );
                 backend
             };
+            assert!(port.algorithm != Algorithm::ROUND_ROBIN || self.turns.contains_key(&service));
+            // The start of each page does for a sample.
+            let sets = [
+                (0, 0, port.cluster_set),
+                (MaglevPage::PER_TABLE, port.cluster_set, port.local_set),
+            ];
+            let sets = sets
+                .into_iter()
+                .filter(|&(.., size)| port.algorithm == Algorithm::MAGLEV && size > 0);
+            let by_table = sets.flat_map(|(first_page, first_slot, size)| {
+                (first_page..first_page + MaglevPage::PER_TABLE).map(move |index| {
+                    let generation = port.generation;
+                    let place = self.maglev[&Slot {
+                        service,
+                        generation,
+                        index,
+                    }]
+                        .places[0];
+                    assert!(u32::from(place) < size);
+                    first_slot + u32::from(place)
+                })
+            });
             (
                 *socket,
                 (
                     self.names[&service],
                     (0..port.cluster_set + port.local_set)
+                        .chain(by_table)
                         .map(backend)
                         .collect(),
                 ),
@@ -66,7 +99,14 @@ impl Kernel {
 
     /// All of it, but for the IDs and generations, which depend on history.
     fn contents(&self) -> String {
-        let sizes = [self.names.len(), self.services.len(), self.backends.len()];
+        let sizes = [
+            self.names.len(),
+            self.services.len(),
+            self.backends.len(),
+            self.maglev.len(),
+            self.turns.len(),
+            self.loads.len(),
+        ];
         let of = |id| self.names.get(&id);
         let endpoints: BTreeSet<_> = self
             .endpoints
@@ -78,6 +118,9 @@ impl Kernel {
             .keys()
             .map(|r| (of(r.service), r.address, r.prefix_bits))
             .collect();
+        let homes: BTreeSet<_> = (self.homes.iter())
+            .map(|(m, home)| (of(m.service), m.address, home))
+            .collect();
         format!(
             "{:?}",
             (
@@ -86,6 +129,8 @@ impl Kernel {
                 &self.targets,
                 endpoints,
                 ranges,
+                homes,
+                &self.nodes,
                 sizes
             )
         )
@@ -97,8 +142,11 @@ type Handle = Rc<RefCell<Kernel>>;
 struct Fake<K, V>(Handle, fn(&mut Kernel) -> &mut BTreeMap<K, V>);
 
 impl<K: Copy + Ord, V: Copy> Store<K, V> for Fake<K, V> {
-    fn read(&self) -> Result<BTreeMap<K, V>> {
-        Ok(self.1(&mut self.0.borrow_mut()).clone())
+    fn read(&self, visit: &mut dyn FnMut(&K, &V)) -> Result<()> {
+        for (key, value) in self.1(&mut self.0.borrow_mut()) {
+            visit(key, value);
+        }
+        Ok(())
     }
 
     fn write(&self, key: &K, value: Option<V>) -> Result<()> {
@@ -133,11 +181,16 @@ fn adopt(kernel: &Handle) -> Reconciler {
         backends: fake!(backends),
         endpoints: fake!(endpoints),
         ranges: fake!(ranges),
+        maglev: fake!(maglev),
+        turns: fake!(turns),
+        loads: fake!(loads),
+        homes: fake!(homes),
     };
     Reconciler::adopt(Stores {
         frontends: fake!(frontends),
         addresses: fake!(addresses),
         targets: fake!(targets),
+        nodes: fake!(nodes),
         ports,
     })
     .unwrap()
@@ -213,14 +266,27 @@ fn slice(number: u8, hosts: &[u8]) -> Slice {
     }
 }
 
+fn other_node(host: u8) -> (Name, Peer) {
+    let ips = [IpAddr::from([172, 18, 0, host])].into();
+    (Name::new("", "other"), Peer { ips })
+}
+
 fn change() -> impl Strategy<Value = Change> {
     let port = prop_oneof![Just(53), Just(80), Just(81)];
     let services = (
         1..4_u8,
-        proptest::option::of((port, any::<bool>(), 0..3_u8)),
+        proptest::option::of((port, any::<bool>(), 0..3_u8, 0..4_usize, any::<bool>())),
     )
         .prop_map(|(n, spec)| {
-            let spec = spec.map(|(port, is_local, range)| service(n, port, is_local, range));
+            let spec = spec.map(|(port, is_local, range, algorithm, is_direct)| Service {
+                algorithm: Some(Algorithm::ALL[algorithm]),
+                forwarding: if is_direct {
+                    Forwarding::Dsr
+                } else {
+                    Forwarding::Nat
+                },
+                ..service(n, port, is_local, range)
+            });
             Change::Services(Update::Changed(name(n), spec))
         });
     let slices = (1..4_u8, 1..4_u8, proptest::option::of(vec(1..7_u8, 0..5))).prop_map(
@@ -231,7 +297,9 @@ fn change() -> impl Strategy<Value = Change> {
             ))
         },
     );
-    prop_oneof![services, slices]
+    let peers = proptest::option::of(1..3_u8)
+        .prop_map(|host| Change::Peers(Update::Listed(host.map(other_node).into_iter().collect())));
+    prop_oneof![3 => services, 3 => slices, 1 => peers]
 }
 
 fn sync(
@@ -243,7 +311,7 @@ fn sync(
     for change in changes {
         cluster.apply(change, &mut touched);
     }
-    reconciler.sync(cluster, touched, Surroundings::default())
+    reconciler.sync(cluster, touched, Surroundings::default(), Instant::now())
 }
 
 proptest! {
@@ -264,6 +332,7 @@ proptest! {
         }
         kernel.borrow_mut().failures.clear();
         prop_assert!(sync(&mut reconciler, &mut cluster, []).failures.is_empty());
+        reconciler.sync(&cluster, BTreeSet::new(), Surroundings::default(), Instant::now() + nodes::LINGER);
 
         let fresh = Handle::default();
         sync(&mut adopt(&fresh), &mut cluster, []);

@@ -15,6 +15,7 @@ use kube::{
     runtime::watcher::{self, Event, watcher},
 };
 use serde::Deserialize;
+use tokio::sync::watch;
 use tracing::{error, info, warn};
 
 use super::Changes;
@@ -22,6 +23,7 @@ use crate::model::{
     Object, Problems,
     cluster::{Change, Update},
     node::{NodeObject, ServiceCidrObject},
+    peer::PeerObject,
     service::{OTHER_PROXY_LABEL, ServiceObject},
     slice::{HEADLESS_LABEL, SliceObject},
 };
@@ -32,11 +34,11 @@ const FIRST_RETRY: Duration = Duration::from_millis(100);
 const UNAVAILABLE_RETRY: Duration = Duration::from_mins(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
 
-/// With neither a kubeconfig nor a `master`, the pod's service account.
+/// Without a kubeconfig, the pod's service account, if there is one.
 pub async fn configure(kubeconfig: Option<&Path>, master: Option<Uri>) -> Result<kube::Config> {
     let Some(path) = kubeconfig else {
         return master
-            .map(kube::Config::new)
+            .map(as_pod)
             .map_or_else(kube::Config::incluster, Ok)
             .context(
                 "no kubeconfig is given, and there are no in-cluster credentials: \
@@ -61,6 +63,17 @@ pub async fn configure(kubeconfig: Option<&Path>, master: Option<Uri>) -> Result
         .with_context(|| format!("kubeconfig {}", path.display()))
 }
 
+fn as_pod(master: Uri) -> kube::Config {
+    match kube::Config::incluster_dns() {
+        // The token is never sent in the clear.
+        Ok(mut config) if master.scheme_str() == Some("https") => {
+            config.cluster_url = master;
+            config
+        }
+        _ => kube::Config::new(master),
+    }
+}
+
 /// The addresses that the server's URL stands for.
 pub async fn server_addresses(config: &kube::Config) -> Vec<SocketAddr> {
     let url = &config.cluster_url;
@@ -75,7 +88,12 @@ pub async fn server_addresses(config: &kube::Config) -> Vec<SocketAddr> {
 }
 
 /// Returns only when nobody listens to `changes` any more.
-pub async fn watch(client: Client, node: String, changes: Changes) -> Result<()> {
+pub async fn watch(
+    client: Client,
+    node: String,
+    wants_peers: watch::Receiver<bool>,
+    changes: Changes,
+) -> Result<()> {
     let all = || watcher::Config::default().timeout(WATCH_SECONDS);
     let services = all().labels(&format!("!{OTHER_PROXY_LABEL}"));
     let slices = all().labels(&format!("!{HEADLESS_LABEL}"));
@@ -85,8 +103,26 @@ pub async fn watch(client: Client, node: String, changes: Changes) -> Result<()>
         follow::<SliceObject>(&client, slices, Change::Slices, &changes),
         follow::<NodeObject>(&client, node, Change::Node, &changes),
         follow::<ServiceCidrObject>(&client, all(), Change::ServiceCidrs, &changes),
+        follow_peers(&client, all(), wants_peers, &changes),
     )?;
     Ok(())
+}
+
+/// Every node watching every Node is a load on the server, so it lasts only while it is wanted.
+async fn follow_peers(
+    client: &Client,
+    config: watcher::Config,
+    mut is_wanted: watch::Receiver<bool>,
+    changes: &Changes,
+) -> Result<()> {
+    loop {
+        is_wanted.wait_for(|&is_wanted| is_wanted).await?;
+        tokio::select! {
+            ended = follow::<PeerObject>(client, config.clone(), Change::Peers, changes) => ended?,
+            _ = is_wanted.wait_for(|&is_wanted| !is_wanted) => {}
+        }
+        changes.send(Change::PeersUnwatched).await?;
+    }
 }
 
 async fn follow<O: Object>(

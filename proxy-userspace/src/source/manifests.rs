@@ -276,10 +276,15 @@ impl Objects {
     }
 
     /// A folder need not describe its node.
-    pub fn into_changes(mut self, node: &str) -> [Change; 4] {
+    pub fn into_changes(mut self, node: &str) -> [Change; 5] {
         let name = Name::new("", node);
+        let peers = self.nodes.iter();
+        let peers = peers
+            .map(|(name, node)| (name.clone(), node.as_peer.clone()))
+            .collect();
         let node = self.nodes.remove(&name).unwrap_or_default();
         [
+            Change::Peers(Update::Listed(peers)),
             Change::Node(Update::Listed([(name, node)].into())),
             Change::ServiceCidrs(Update::Listed(self.service_cidrs)),
             Change::Slices(Update::Listed(self.slices)),

@@ -4,18 +4,20 @@ use std::{
     fs,
     path::{Path, PathBuf},
     process::Command,
-    sync::{Arc, OnceLock},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
     time::Duration,
 };
 
-use anyhow::{Result, anyhow, ensure};
-use serde_json::json;
+use anyhow::{Context as _, Result, anyhow, ensure};
+use serde_json::{Value, json};
 use ureq::{
     http::{Method, Request},
     tls::{Certificate, RootCerts, TlsConfig},
 };
 
+use super::etcd::{self, Etcd};
 use crate::{
+    Cluster,
     address::{API_SERVER, CLUSTER_IPS},
     confine::tool,
     daemon::{Daemon, output_of},
@@ -25,12 +27,20 @@ use crate::{
 const PORT: u16 = 6443;
 /// No secret: nothing outside the lab's namespaces can reach this server.
 const TOKEN: &str = "lab";
-const ETCD: &str = "http://127.0.0.1:2379";
 
 pub struct ApiServer {
     client: Client,
+    folder: PathBuf,
     kubeconfig: PathBuf,
-    _processes: [Daemon; 2],
+    process: Mutex<Option<Daemon>>,
+    pub(super) etcd: Etcd,
+}
+
+impl Cluster {
+    /// It outlives the cluster, so whoever stops it starts it again.
+    pub fn api_server(&self) -> Result<&'static ApiServer> {
+        self.kubeconfig().and_then(|_| ApiServer::shared())
+    }
 }
 
 impl ApiServer {
@@ -38,7 +48,7 @@ impl ApiServer {
     pub fn shared() -> Result<&'static Self> {
         static SHARED: OnceLock<Result<ApiServer>> = OnceLock::new();
         SHARED
-            .get_or_init(Self::start)
+            .get_or_init(Self::new)
             .as_ref()
             .map_err(|error| anyhow!("{error:#}"))
     }
@@ -48,10 +58,60 @@ impl ApiServer {
     }
 
     pub fn request(&self, method: Method, path: &str, body: &str) -> Result<()> {
-        self.client.request(method, path, body)
+        self.client.request(method, path, body).map(drop)
     }
 
-    fn start() -> Result<Self> {
+    pub fn get(&self, path: &str) -> Result<Value> {
+        Ok(serde_json::from_str(&self.client.request(
+            Method::GET,
+            path,
+            "",
+        )?)?)
+    }
+
+    /// Kills the server, and leaves etcd running.
+    pub fn stop(&self) {
+        self.process().take();
+    }
+
+    /// Starts the server unless it runs, and waits until it is ready.
+    pub fn start(&self) -> Result<()> {
+        let mut process = self.process();
+        if process.is_some() {
+            return Ok(());
+        }
+        let log = self.folder.join("server.log");
+        let server = process.insert(Daemon::spawn(server()?.current_dir(&self.folder), &log)?);
+        server.await_ready("kube-apiserver", || {
+            self.request(Method::GET, "/readyz", "")?;
+            // Once this exists, so do the namespace and the allocators that a Service needs.
+            self.get("/api/v1/namespaces/default/services/kubernetes")
+                .map(drop)
+        })
+    }
+
+    pub fn restart(&self) -> Result<()> {
+        self.stop();
+        self.start()
+    }
+
+    /// Runs `work` while the server is down, and starts it again whatever comes of that.
+    pub fn while_down<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.stop();
+        let outcome = work();
+        self.start().and(outcome)
+    }
+
+    /// Has etcd forget its history. Once the server has restarted, no watch can resume from before.
+    pub fn compact(&self) -> Result<()> {
+        self.etcd.compact().context("compacting etcd")
+    }
+
+    fn process(&self) -> MutexGuard<'_, Option<Daemon>> {
+        self.process.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn new() -> Result<Self> {
         let folder = scratch("api-server")?;
         let address = API_SERVER.to_string();
         output_of(
@@ -67,40 +127,22 @@ impl ApiServer {
             format!("{TOKEN},lab,lab,system:masters\n"),
         )?;
 
-        let etcd = Daemon::spawn(etcd()?.current_dir(&folder), &folder.join("etcd.log"))?;
-        let mut server = Daemon::spawn(server()?.current_dir(&folder), &folder.join("server.log"))?;
-        let client = Client::trusting(identity.cert.der());
-        server.await_ready("kube-apiserver", || {
-            client.request(Method::GET, "/readyz", "")?;
-            // Once this exists, so do the namespace and the allocators that a Service needs.
-            client.request(
-                Method::GET,
-                "/api/v1/namespaces/default/services/kubernetes",
-                "",
-            )
-        })?;
-        Ok(Self {
-            client,
+        let server = Self {
+            client: Client::trusting(identity.cert.der()),
             kubeconfig: write_kubeconfig(&folder)?,
-            _processes: [server, etcd],
-        })
+            process: Mutex::default(),
+            etcd: Etcd::start(&folder)?,
+            folder,
+        };
+        server.start().map(|()| server)
     }
-}
-
-fn etcd() -> Result<Command> {
-    let mut command = Command::new(tool("etcd")?);
-    command.arg("--data-dir=etcd").args([
-        format!("--listen-client-urls={ETCD}"),
-        format!("--advertise-client-urls={ETCD}"),
-    ]);
-    Ok(command)
 }
 
 fn server() -> Result<Command> {
     let mut command = Command::new(tool("kube-apiserver")?);
     command
         .args([
-            format!("--etcd-servers={ETCD}"),
+            format!("--etcd-servers={}", etcd::URL),
             format!("--bind-address={API_SERVER}"),
             format!("--advertise-address={API_SERVER}"),
             format!("--secure-port={PORT}"),
@@ -157,7 +199,7 @@ impl Client {
         Self(config.build().into())
     }
 
-    fn request(&self, method: Method, path: &str, body: &str) -> Result<()> {
+    fn request(&self, method: Method, path: &str, body: &str) -> Result<String> {
         let step = format!("{method} {path}");
         let request = Request::builder()
             .method(method)
@@ -172,6 +214,6 @@ impl Client {
             "{step}: {}: {reply}",
             response.status()
         );
-        Ok(())
+        Ok(reply)
     }
 }

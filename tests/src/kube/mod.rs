@@ -1,6 +1,7 @@
 //! Kubernetes objects, and how they reach the agents.
 
 pub mod api_server;
+mod etcd;
 pub mod sentinel;
 pub mod service;
 pub mod store;

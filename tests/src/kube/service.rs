@@ -52,6 +52,7 @@ pub struct Service {
     backends: Vec<(Addresses, Option<String>)>,
     conditions: Value,
     spec: Vec<(&'static str, Value)>,
+    annotations: Vec<(String, String)>,
     balancer: Option<Value>,
 }
 
@@ -70,6 +71,7 @@ impl Service {
             backends: Vec::new(),
             conditions: json!({ "ready": true, "serving": true, "terminating": false }),
             spec: Vec::new(),
+            annotations: Vec::new(),
             balancer: None,
         }
     }
@@ -111,6 +113,13 @@ impl Service {
     #[must_use]
     pub fn with(mut self, field: &'static str, value: impl Into<Value>) -> Self {
         self.spec.push((field, value.into()));
+        self
+    }
+
+    /// Sets an annotation.
+    #[must_use]
+    pub fn annotated(mut self, key: &str, value: &str) -> Self {
+        self.annotations.push((key.to_owned(), value.to_owned()));
         self
     }
 
@@ -197,6 +206,9 @@ impl Service {
         }
         if let Some(ingress) = &self.balancer {
             object["status"]["loadBalancer"]["ingress"] = json!([ingress]);
+        }
+        for (key, value) in &self.annotations {
+            object["metadata"]["annotations"][key] = value.as_str().into();
         }
         for (field, value) in &self.spec {
             object["spec"][field] = value.clone();

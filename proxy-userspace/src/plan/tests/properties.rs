@@ -48,7 +48,7 @@ fn planned(slices: &[&[Endpoint]]) -> PortPlan {
     };
     let slices = slices.iter().map(slice).collect::<Vec<_>>();
     let web = cluster.service(&name).unwrap();
-    service(&name, web, &slices.iter().collect::<Vec<_>>(), node)
+    service(&name, web, &slices.iter().collect::<Vec<_>>(), node, None)
         .ports
         .remove(0)
 }

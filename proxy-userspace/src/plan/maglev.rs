@@ -1,0 +1,162 @@
+//! Maglev's tables (Eisenbud et al., NSDI 2016). Each backend has its own order of preference over
+//! the positions, and they take turns to claim the best that is still free.
+//!
+//! Nodes of different versions must build the same table, so nothing here may ever change.
+
+use proxy_common::{
+    balance::{MaglevPage, hash_of_backend},
+    net::Socket,
+};
+
+const TABLE: usize = MaglevPage::TABLE as usize;
+const FREE: u16 = u16::MAX;
+
+/// The table for `set`, which is sorted. An empty set has none, and in one that is longer than the
+/// table, the last backends get no position.
+pub fn pages(set: &[Socket]) -> Vec<MaglevPage> {
+    if set.is_empty() {
+        return Vec::new();
+    }
+    let page = |places: &[u16]| {
+        let mut page = [0; MaglevPage::LENGTH];
+        page[..places.len()].copy_from_slice(places);
+        MaglevPage { places: page }
+    };
+    table(set).chunks(MaglevPage::LENGTH).map(page).collect()
+}
+
+fn table(set: &[Socket]) -> Vec<u16> {
+    let mut preferences: Vec<_> = set.iter().map(Preference::of).collect();
+    let mut table = vec![FREE; TABLE];
+    for place in (0..FREE).take(set.len()).cycle().take(TABLE) {
+        let preference = &mut preferences[usize::from(place)];
+        while table[preference.position] != FREE {
+            preference.advance();
+        }
+        table[preference.position] = place;
+    }
+    table
+}
+
+/// As the table's length is prime, steps of any one size visit every position.
+struct Preference {
+    position: usize,
+    step: usize,
+}
+
+impl Preference {
+    fn of(backend: &Socket) -> Self {
+        let hash = hash_of_backend(backend);
+        let [high, low] = [(hash >> 32) as usize, (hash & 0xffff_ffff) as usize];
+        Self {
+            position: high % TABLE,
+            step: low % (TABLE - 1) + 1,
+        }
+    }
+
+    fn advance(&mut self) {
+        self.position = (self.position + self.step) % TABLE;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+    use proxy_common::{
+        balance::hash_of_client,
+        net::{Protocol, Tuple},
+    };
+
+    use super::*;
+
+    const FAMILIES: [fn(u32) -> IpAddr; 2] = [
+        |n| Ipv4Addr::from_bits(0x0af4_0000 + n).into(),
+        |n| Ipv6Addr::from_bits((0xfd00 << 112) + u128::from(n)).into(),
+    ];
+
+    fn socket(ip: IpAddr, port: u16) -> Socket {
+        Socket::new(ip.into(), port, Protocol::TCP)
+    }
+
+    fn backends(family: fn(u32) -> IpAddr, count: u32) -> Vec<Socket> {
+        (0..count).map(|n| socket(family(n), 8080)).collect()
+    }
+
+    /// The place that the programs find for each of many clients' connections.
+    fn picks(
+        family: fn(u32) -> IpAddr,
+        set: &[Socket],
+        clients: u32,
+    ) -> impl Iterator<Item = usize> {
+        let (pages, frontend) = (pages(set), socket(family(1 << 20), 80));
+        let pick = move |client| {
+            let hash = hash_of_client(&Tuple::new(client, frontend));
+            let position = usize::try_from(hash % u64::from(MaglevPage::TABLE)).unwrap();
+            pages[position / MaglevPage::LENGTH].places[position % MaglevPage::LENGTH].into()
+        };
+        let ports = move |n| (32_768..33_768).map(move |port| socket(family((1 << 21) + n), port));
+        (0..clients).flat_map(ports).map(pick)
+    }
+
+    /// How far the busiest or the idlest of `backends` is from the mean, as a share of it.
+    fn spread(places: impl IntoIterator<Item = usize>, backends: u32) -> f64 {
+        let mut counts = vec![0.0; backends as usize];
+        for place in places {
+            counts[place] += 1.0;
+        }
+        let mean = counts.iter().sum::<f64>() / f64::from(backends);
+        let deviations = counts.iter().map(|count| (count / mean - 1.0).abs());
+        deviations.fold(0.0, f64::max)
+    }
+
+    #[test]
+    fn a_hundred_backends_get_shares_within_two_percent() {
+        for family in FAMILIES {
+            let set = backends(family, 100);
+            let of_table = spread(table(&set).into_iter().map(usize::from), 100);
+            let of_clients = spread(picks(family, &set, 10_000), 100);
+            println!("spread: {of_table:.4} of the table, {of_clients:.4} of 10,000,000 tuples");
+            assert!(of_table < 0.004 && of_clients < 0.02);
+        }
+    }
+
+    #[test]
+    fn few_other_tuples_move_when_one_backend_of_a_hundred_leaves() {
+        for family in FAMILIES {
+            let all = backends(family, 100);
+            let before: Vec<_> = picks(family, &all, 50).collect();
+            for leaver in [0, 37, 99] {
+                let mut rest = all.clone();
+                rest.remove(leaver);
+                let (mut others, mut moved) = (0, 0);
+                for (&old, new) in before.iter().zip(picks(family, &rest, 50)) {
+                    others += u32::from(old != leaver);
+                    moved += u32::from(old != leaver && all[old] != rest[new]);
+                }
+                let share = f64::from(moved) / f64::from(others);
+                println!("moved: {share:.4} of the other tuples");
+                assert!(share < 0.015);
+            }
+        }
+    }
+
+    #[test]
+    fn any_number_of_backends_fills_the_pages_with_places_in_the_set() {
+        assert!(pages(&[]).is_empty());
+        for count in [1, 2, MaglevPage::TABLE, 70_000] {
+            let pages = pages(&backends(FAMILIES[0], count));
+            assert_eq!(pages.len(), MaglevPage::PER_TABLE as usize);
+            let last = pages.iter().flat_map(|page| page.places).max().unwrap();
+            assert_eq!(u32::from(last) + 1, count.min(MaglevPage::TABLE));
+        }
+    }
+
+    #[test]
+    fn the_table_is_the_one_that_earlier_versions_build() {
+        assert_eq!(
+            table(&backends(FAMILIES[0], 10))[..12],
+            [8, 8, 3, 9, 5, 0, 9, 7, 6, 5, 3, 8]
+        );
+    }
+}
