@@ -15,6 +15,12 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Install the BPF toolchain, and build nothing
+    Setup {
+        /// Also install what every test needs (needs root)
+        #[arg(long)]
+        tests: bool,
+    },
     /// Build target/release/sluice
     Build,
     /// Run the unit tests and the lab's scenarios (needs root)
@@ -44,6 +50,7 @@ enum Task {
 
 fn main() -> ExitCode {
     let result = match Task::parse() {
+        Task::Setup { tests } => tasks::setup(tests),
         Task::Build => tasks::build(),
         Task::Test { filter, long } => tasks::test(filter.as_deref(), long),
         Task::Lint => tasks::lint(),

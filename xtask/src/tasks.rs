@@ -11,6 +11,15 @@ use crate::{
 
 const DENY_WARNINGS: [&str; 3] = ["--", "--deny", "warnings"];
 
+pub fn setup(for_tests: bool) -> Result<()> {
+    setup::for_building()?;
+    if for_tests {
+        setup::for_the_lab()?;
+        setup::for_all_kernels()?;
+    }
+    Ok(())
+}
+
 pub fn build() -> Result<()> {
     setup::for_building()?;
     cargo("build --release --package proxy-userspace").run()
@@ -33,6 +42,11 @@ pub fn lint() -> Result<()> {
 
 pub fn test(filter: Option<&str>, long: bool) -> Result<()> {
     setup::for_the_lab()?;
+    if long {
+        setup::for_all_kernels()?;
+    } else {
+        setup::for_the_oldest_kernel()?;
+    }
     build()?;
     // The lab is built on its own, as for the demo, so that the two share their dependencies.
     for packages in ["--workspace --exclude lab", "--package lab"] {

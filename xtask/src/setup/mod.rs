@@ -1,12 +1,14 @@
 //! Installs what a command lacks, and nothing that it has.
 
 mod conda;
+mod debian;
 mod download;
 mod kernel;
 mod kubernetes;
 mod packages;
 mod promtool;
 mod rust;
+mod vm;
 
 use anyhow::Result;
 
@@ -43,6 +45,23 @@ pub fn for_the_lab() -> Result<()> {
     kernel::ensure_features()?;
     promtool::ensure()?;
     kubernetes::ensure()
+}
+
+/// For loading the programs on the oldest kernel.
+pub fn for_the_oldest_kernel() -> Result<()> {
+    vm::ensure_qemu()?;
+    vm::OLDEST.ensure()
+}
+
+/// For running the lab on every kernel.
+pub fn for_all_kernels() -> Result<()> {
+    packages::ensure(&[Tool::new("depmod", "kmod")])?;
+    vm::ensure_qemu()?;
+    for kernel in [vm::OLDEST, vm::WITH_TCX] {
+        kernel.ensure()?;
+        kernel.index_modules()?;
+    }
+    Ok(())
 }
 
 fn announce(what: &str) {

@@ -1,6 +1,6 @@
 //! Programs from the distribution.
 
-use std::{collections::BTreeSet, process::Command};
+use std::{collections::BTreeSet, process::Command, sync::Once};
 
 use anyhow::{Context, Result, ensure};
 use nix::unistd::geteuid;
@@ -38,7 +38,6 @@ impl Tool {
 
 struct Manager {
     program: &'static str,
-    refresh: Option<&'static str>,
     install: &'static [&'static str],
     package: fn(&Tool) -> &'static str,
 }
@@ -46,7 +45,6 @@ struct Manager {
 const MANAGERS: &[Manager] = &[
     Manager {
         program: "apt-get",
-        refresh: Some("update"),
         install: &["install", "--yes", "--no-install-recommends"],
         package: |tool| match tool.deb {
             // On Ubuntu, the kernel's tools provide it.
@@ -56,13 +54,11 @@ const MANAGERS: &[Manager] = &[
     },
     Manager {
         program: "dnf",
-        refresh: None,
         install: &["install", "--assumeyes"],
         package: |tool| tool.rpm,
     },
     Manager {
         program: "pacman",
-        refresh: None,
         install: &["--sync", "--needed", "--noconfirm"],
         package: |tool| tool.arch,
     },
@@ -91,15 +87,23 @@ pub fn ensure(tools: &[Tool]) -> Result<()> {
     );
 
     announce(&format!("{programs} with {}", manager.program));
-    if let Some(refresh) = manager.refresh {
-        // One unreachable repository fails this, and may not be the one that we need.
-        let _ = as_root(manager.program).arg(refresh).run();
-    }
+    refresh();
     let packages: BTreeSet<_> = missing.into_iter().map(manager.package).collect();
     as_root(manager.program)
         .args(manager.install)
         .args(packages)
         .run()
+}
+
+/// Fetches apt's lists of packages, once in a run. The other managers do that by themselves.
+pub fn refresh() {
+    static REFRESHED: Once = Once::new();
+    REFRESHED.call_once(|| {
+        if is_installed("apt-get") {
+            // One unreachable repository fails this, and may not be the one that we need.
+            let _ = as_root("apt-get").args(["update", "--quiet=2"]).run();
+        }
+    });
 }
 
 fn as_root(program: &str) -> Command {

@@ -1,0 +1,112 @@
+//! Boots one of Debian's kernels in QEMU, with no network, and runs a shell script there.
+
+use std::{
+    env, fs,
+    io::{BufRead, BufReader},
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+
+use crate::initramfs::Initramfs;
+
+const INSTALL: &str = "`cargo xtask test --kernels` installs it";
+const ENDED: &str = "the script ended with ";
+
+pub struct Vm {
+    /// The kernel's package, unpacked.
+    package: PathBuf,
+    archive: PathBuf,
+    pub files: Initramfs,
+}
+
+impl Vm {
+    /// A guest with a shell, this program as `/bin/kernels`, and `/bin/sluice`.
+    pub fn new(series: &str) -> Result<Self> {
+        let package = Path::new(env!("LAB_TOOLS")).with_file_name(format!("linux-{series}"));
+        ensure!(package.exists(), "Linux {series} is missing: {INSTALL}");
+        let archive = lab::scratch(&format!("vm-{series}"))?.join("initramfs");
+        let mut files = Initramfs::create(&archive)?;
+        for folder in ["/dev", "/proc", "/run", "/sys", "/tmp"] {
+            files.folder(folder)?;
+        }
+        files.program(&env::current_exe()?, "/bin/kernels")?;
+        files.program(&lab::sluice_binary()?, "/bin/sluice")?;
+        let mut vm = Self {
+            package,
+            archive,
+            files,
+        };
+        vm.add_programs(&["sh", "mount"])?;
+        Ok(vm)
+    }
+
+    pub fn add_programs(&mut self, names: &[&str]) -> Result<()> {
+        for name in names {
+            let found = which::which(name).with_context(|| format!("{name}: {INSTALL}"))?;
+            self.files.program(&found, Path::new("/bin").join(name))?;
+        }
+        Ok(())
+    }
+
+    /// Prints what the guest prints. Fails if a line of `script` does, or after `limit`.
+    pub fn run(mut self, script: &str, limit: Duration) -> Result<()> {
+        let init = format!(
+            "#!/bin/sh -e\n\
+             trap 'echo \"{ENDED}$?\"; read -r _' EXIT\n\
+             export PATH=/bin SLUICE=/bin/sluice\n\
+             mount -t proc proc /proc\n\
+             mount -t sysfs sysfs /sys\n\
+             mount -t devtmpfs dev /dev\n\
+             {script}\n"
+        );
+        self.files.file("/init", init.as_bytes())?;
+        self.files.finish()?;
+
+        let mut qemu = Command::new("timeout")
+            .arg(limit.as_secs().to_string())
+            .args(["qemu-system-x86_64", "-accel", "tcg", "-cpu", "max"])
+            .args(["-m", "2048", "-nodefaults", "-display", "none"])
+            .args(["-serial", "stdio", "-no-reboot", "-kernel"])
+            .arg(image(&self.package)?)
+            .arg("-initrd")
+            .arg(&self.archive)
+            .args([
+                "-append",
+                "console=ttyS0 loglevel=3 panic=-1 mitigations=off",
+            ])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .context("starting QEMU")?;
+        let console = BufReader::new(qemu.stdout.take().context("no console")?);
+        let mut ending = None;
+        for line in console.split(b'\n') {
+            let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
+            if let Some((_, code)) = line.split_once(ENDED) {
+                ending = Some(code.to_owned());
+                kill(Pid::from_raw(qemu.id().try_into()?), Signal::SIGTERM)?;
+            } else {
+                println!("{line}");
+            }
+        }
+        let status = qemu.wait()?;
+        fs::remove_file(&self.archive)?;
+        ensure!(status.code() != Some(124), "the guest ran for {limit:?}");
+        let code = ending.with_context(|| format!("the guest crashed, or QEMU did: {status}"))?;
+        ensure!(code == "0", "{ENDED}{code}");
+        Ok(())
+    }
+}
+
+fn image(package: &Path) -> Result<PathBuf> {
+    let mut files = fs::read_dir(package.join("boot"))?.flatten();
+    let image = files.find(|file| file.file_name().to_string_lossy().starts_with("vmlinuz"));
+    Ok(image.context("the kernel's package has no image")?.path())
+}
