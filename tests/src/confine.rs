@@ -6,6 +6,7 @@ use std::{
     path::{Path, PathBuf},
     process::{Command, ExitCode},
     sync::OnceLock,
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -89,8 +90,18 @@ pub fn sluice_binary() -> Result<PathBuf> {
         .context("the sluice binary is missing: `cargo xtask build` makes it")
 }
 
+/// Whether the lab runs on an emulated CPU, which is too slow for an API server.
+pub fn is_emulated() -> bool {
+    env::var_os("LAB_EMULATED").is_some()
+}
+
+/// A time limit, made longer on an emulated CPU.
+pub fn stretched(limit: Duration) -> Duration {
+    if is_emulated() { limit * 10 } else { limit }
+}
+
 /// Finds a program that the lab depends on.
-pub(crate) fn tool(name: &str) -> Result<PathBuf> {
+pub fn tool(name: &str) -> Result<PathBuf> {
     which::which(name).with_context(|| format!("{name} is missing: `cargo xtask test` installs it"))
 }
 
