@@ -21,19 +21,20 @@ use tracing::{info, warn};
 
 use crate::{
     config::{self, Config, Flags, Note},
-    devices::Devices,
+    devices::{Devices, repairs::Repairs},
     health::{
         self, Health,
         node_ports::{self, Checks},
     },
     http::Port,
     kernel::{
-        pins::Lock,
+        pins::{self, Lock},
         programs::{self, Programs},
     },
     logging,
     metrics::{self, Answers, sync::SyncMetrics},
-    on_link, tuning,
+    on_link,
+    tuning::{self, obstacles::Lookout},
 };
 
 type Parts = JoinSet<Result<()>>;
@@ -52,7 +53,10 @@ pub fn run(flags: &Flags) -> Result<()> {
             .with_context(|| format!("--write-config-to {}", path.display()));
     }
     if flags.init_only {
-        tuning::conntrack(&config.conntrack);
+        if let Err(error) = pins::mount_if_missing().and_then(|()| pins::prepare()) {
+            warn!("{error:#}");
+        }
+        tuning::conntrack(&config.conntrack, config.fast_path);
         return Ok(());
     }
     let runtime = runtime::Builder::new_current_thread()
@@ -97,16 +101,21 @@ async fn serve(mut config: Config) -> Result<()> {
     parts.spawn(node_ports::serve(checks_out, health_out, events.clone()));
 
     tuning::own_process(config.oom_score_adj);
-    let timeouts = tuning::conntrack(&config.conntrack);
+    let timeouts = tuning::conntrack(&config.conntrack, config.fast_path);
+    let mut lookout = Lookout::new(config.fast_path)?;
     let (mut programs, maps) =
         tokio::task::spawn_blocking(move || Programs::load(lock, config.max_flows)).await??;
     let maps = Arc::new(maps);
+    let obstacles = lookout.look()?;
     maps.change_settings(|settings| {
+        settings.obstacles = obstacles;
         settings.fast_path = config.fast_path;
         settings.timeouts = timeouts;
         settings.source_ports = config.source_ports;
         settings.masquerade_mark = config.masquerade_mark;
     })?;
+    parts.spawn(lookout.follow(maps.clone()));
+    let repairs = Repairs::register(&mut registry);
     parts.spawn(programs.debug_events()?);
     let flows = flows::Keeper::before_attaching(maps.clone(), &mut registry)?;
     let routes = metrics::routes(registry, maps.clone(), config.mode, &config.effective);
@@ -115,7 +124,7 @@ async fn serve(mut config: Config) -> Result<()> {
     let (addresses_in, addresses) = watch::channel(BTreeSet::new());
     let (subnets_in, subnets) = watch::channel(Vec::new());
     let (covered, is_covered) = oneshot::channel();
-    let devices = Devices::adopt(config.devices, programs, maps.clone())?;
+    let devices = Devices::adopt(config.devices, programs, maps.clone(), repairs.clone())?;
     parts.spawn(on_thread("devices", || {
         devices.follow(addresses_in, subnets_in, covered)
     })?);
@@ -124,7 +133,7 @@ async fn serve(mut config: Config) -> Result<()> {
     if is_covered.await.is_ok() {
         let (synced_in, synced) = watch::channel(());
         flows.start(addresses.clone(), synced, &mut parts)?;
-        let on_link = on_link::follow(maps.clone(), addresses.clone(), subnets);
+        let on_link = on_link::follow(maps.clone(), addresses.clone(), subnets, repairs);
         parts.spawn(on_thread("on-link", || on_link)?);
         let inputs = sync::Inputs {
             rules: config.rules,

@@ -7,7 +7,7 @@ use anyhow::{Context as _, Result};
 use crate::{
     devices::attach,
     kernel::pins::{self, Lock},
-    on_link,
+    on_link, tuning,
 };
 
 pub fn run() -> Result<()> {
@@ -18,15 +18,15 @@ pub fn run() -> Result<()> {
         return Ok(());
     }
     let _lock = Lock::acquire()?;
-    for device in &nix::net::if_::if_nameindex().context("listing devices")? {
-        attach::detach_filters(&device.name().to_string_lossy());
-    }
+    attach::detach_all()?;
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_io()
         .build()?;
     runtime.block_on(on_link::remove_all())?;
-    for link in fs::read_dir(pins::links())? {
-        pins::remove_link(&link?.path())?;
+    for folder in [pins::maps(), pins::programs()] {
+        fs::remove_dir_all(&folder).with_context(|| format!("removing {}", folder.display()))?;
     }
+    // If this fails its records stay, for a run that may write sysctls.
+    tuning::restore()?;
     fs::remove_dir_all(pins::ROOT).with_context(|| format!("removing {}", pins::ROOT))
 }

@@ -3,9 +3,12 @@
 //! This has a thread to itself: a new pod's device must not wait for a sync of Services.
 
 pub mod attach;
+mod audit;
+mod classic;
+mod company;
 mod links;
 mod placement;
-mod qdisc;
+pub mod repairs;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,26 +18,36 @@ use std::{
 };
 
 use anyhow::Result;
-use nix::net::if_::if_nametoindex;
+use netlink_sys::protocols::NETLINK_ROUTE;
+use nix::{libc::RTNLGRP_TC, net::if_::if_nametoindex};
 use proxy_common::{
-    node::{Attachment, Device, Hooks},
+    node::{Attachment, Device, DeviceRole, Hooks},
     service::Text,
 };
-use tokio::sync::{oneshot, watch};
-use tracing::{debug, warn};
+use tokio::{
+    sync::{oneshot, watch},
+    time::{MissedTickBehavior, interval},
+};
+use tracing::{debug, info, warn};
 
 pub use self::links::Subnet;
 use self::{
     attach::Attacher,
+    classic::Classic,
+    company::{Census, Guard},
     links::{Network, Watcher},
     placement::Placement,
+    repairs::Repairs,
 };
 use crate::{
-    kernel::{maps::Maps, programs::Programs},
+    kernel::{maps::Maps, netlink::Bell, programs::Programs},
     plan::surroundings::PodDetection,
 };
 
 const RETRY: Duration = Duration::from_secs(1);
+/// Nothing announces a change to a TCX hook, a pin or a map.
+const AUDIT: Duration = Duration::from_secs(2);
+const OVERTAKEN: &str = "another program runs before Sluice's, and may keep packets from it";
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -49,18 +62,49 @@ pub struct Devices {
     options: Options,
     maps: Arc<Maps>,
     attacher: Attacher,
+    repairs: Repairs,
+    census: Census,
+    guards: BTreeMap<u32, Guard>,
     written: BTreeMap<u32, Device>,
-    attached: BTreeMap<u32, (Placement, Attachment)>,
+    attached: BTreeMap<u32, Placed>,
+}
+
+/// What this process has attached to a device.
+struct Placed {
+    name: String,
+    placement: Placement,
+    hooks: Hooks,
+    problem: String,
+    /// How often it has had to get back to the front.
+    moves: u8,
+    is_overtaken: bool,
 }
 
 impl Devices {
-    pub fn adopt(options: Options, programs: Programs, maps: Arc<Maps>) -> Result<Self> {
+    pub fn adopt(
+        options: Options,
+        programs: Programs,
+        maps: Arc<Maps>,
+        repairs: Repairs,
+    ) -> Result<Self> {
+        let written: BTreeMap<u32, Device> = maps.devices.entries()?;
+        // The last agent's findings stand until the first census.
+        let mut guards = BTreeMap::new();
+        for (&index, device) in &written {
+            let role = device.role & (DeviceRole::GUARDED_IN | DeviceRole::GUARDED_OUT);
+            let status = maps.attachments.get(&index)?;
+            let reason = status.map_or_else(String::new, |it| it.guard.as_str().to_owned());
+            guards.insert(index, Guard { role, reason });
+        }
         Ok(Self {
             attacher: Attacher::new(programs, options.prefer_clsact),
-            written: maps.devices.entries()?,
+            census: Census::default(),
             attached: BTreeMap::new(),
             options,
             maps,
+            repairs,
+            guards,
+            written,
         })
     }
 
@@ -82,23 +126,45 @@ impl Devices {
                 warn!("--xdp: there is no device {name:?} yet");
             }
         }
+        let (mut classic, classic_bell) = (Classic::open()?, Bell::new(NETLINK_ROUTE, RTNLGRP_TC)?);
+        let mut audits = interval(AUDIT);
+        audits.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut covered = Some(covered);
-        let mut is_complete = false;
+        let (mut is_complete, mut is_audit_due, mut has_tc_news) = (false, false, false);
         loop {
-            let news = watcher.take_news();
-            if news.devices || !is_complete {
+            let (news, network) = (watcher.take_news(), &watcher.network);
+            let must_cover = news.devices || !is_complete;
+            if must_cover {
                 // Before any flow can be masqueraded to a new address, the sweeper knows of it.
-                publish(&addresses, watcher.network.local_addresses());
-                publish(&subnets, watcher.network.subnets());
-                is_complete = self.cover(&watcher.network)?;
+                publish(&addresses, network.local_addresses());
+                publish(&subnets, network.subnets());
+                is_complete = self.cover(network)?;
             }
-            if news.routes || news.devices {
+            if news.on_link {
+                subnets.send_modify(|_| {});
+            }
+            let mut has_findings = is_audit_due && self.audit_pins_and_entries()?;
+            if must_cover || has_tc_news {
+                self.census.read_classic(&mut classic)?;
+            }
+            if must_cover || has_tc_news || is_audit_due {
+                has_findings |= self.audit_hooks(network);
+            }
+            if has_findings {
+                is_complete = self.cover(network)?;
+                self.census.read_classic(&mut classic)?;
+            }
+            if news.routes || news.devices || has_findings {
                 self.maps.new_epoch()?;
             }
             if let Some(covered) = covered.take() {
                 let _ = covered.send(());
             }
+            (is_audit_due, has_tc_news) = (false, false);
             tokio::select! {
+                biased;
+                _ = audits.tick() => is_audit_due = true,
+                rung = classic_bell.rung() => has_tc_news = rung.map(|()| true)?,
                 received = watcher.receive() => watcher.apply(received?).await?,
                 () = tokio::time::sleep(RETRY), if !is_complete => {}
             }
@@ -109,12 +175,14 @@ impl Devices {
     fn cover(&mut self, network: &Network) -> Result<bool> {
         let mut is_complete = true;
         for (&index, link) in &network.links {
-            let device = placement::device(network, index, link, &self.options.pod_detection);
+            let guard = self.guards.get(&index).cloned().unwrap_or_default();
+            let mut device = placement::device(network, index, link, &self.options.pod_detection);
+            device.role |= guard.role;
             let placement = Placement::of(network, link, &self.options);
             // The programs read a device's entry, so that comes first.
             let covered = self
                 .describe(index, device)
-                .and_then(|()| self.attach(index, &link.name, placement));
+                .and_then(|()| self.attach(index, &link.name, placement, &guard));
             is_complete &= covered.unwrap_or_else(|error| {
                 warn!("device {:?}: {error:#}", link.name);
                 false
@@ -131,6 +199,7 @@ impl Devices {
             self.maps.attachments.remove(&index)?;
             self.maps.devices.remove(&index)?;
             self.attached.remove(&index);
+            self.guards.remove(&index);
             self.written.remove(&index);
         }
         Ok(is_complete)
@@ -145,44 +214,69 @@ impl Devices {
     }
 
     /// Gives whether TC is attached. XDP is not tried over and over, since that can reset a NIC.
-    fn attach(&mut self, index: u32, name: &str, placement: Placement) -> Result<bool> {
-        let last = self.attached.get(&index);
-        if last
-            .is_some_and(|(placed, status)| *placed == placement && status.device.as_str() == name)
-        {
-            return Ok(true);
-        }
-        let before = last.map(|(placed, _)| *placed);
-        let tc = self.attacher.place_tc(index, name, placement, before);
-        let is_attached = tc.is_ok();
-        let (hooks, problem) = match tc {
+    fn attach(
+        &mut self,
+        index: u32,
+        name: &str,
+        placement: Placement,
+        guard: &Guard,
+    ) -> Result<bool> {
+        let placed = match self.attached.remove(&index) {
+            Some(last) if last.placement == placement && last.name == name => Ok(last),
+            last => self.place(index, name, placement, last.map(|last| last.placement)),
+        };
+        let (hooks, problem) = match &placed {
             // CNI plugins rename and move a device as soon as they have made it. That event is next.
             Err(_) if if_nametoindex(name) != Ok(index) => return Ok(false),
-            Err(error) => (Hooks::empty(), format!("{error:#}")),
-            Ok(tc) => match self.attacher.place_xdp(index, name, placement.xdp) {
-                Ok(xdp) => (tc | xdp, placement.problem.to_owned()),
-                Err(error) => (tc, format!("{error:#}")),
-            },
+            Err(error) => (Hooks::empty(), Text::new(&format!("{error:#}"))),
+            Ok(placed) if placed.is_overtaken => (placed.hooks, Text::new(OVERTAKEN)),
+            Ok(placed) => (placed.hooks, Text::new(&placed.problem)),
         };
+        let is_attached = placed.is_ok();
+        self.attached.extend(placed.map(|placed| (index, placed)));
         let status = Attachment {
             device: Text::new(name),
             hooks,
-            problem: Text::new(&problem),
-            guard: Text::new(""),
+            problem,
+            guard: Text::new(&guard.reason),
         };
-        if self.maps.attachments.get(&index)? != Some(status) {
+        let last = self.maps.attachments.get(&index)?;
+        if last != Some(status) {
             self.maps.attachments.put(&index, status)?;
             debug!("device {name:?}: {placement:?}");
-            if !problem.is_empty() {
-                warn!("device {name:?}: {problem}");
+            if !problem.as_str().is_empty() && last.is_none_or(|last| last.problem != problem) {
+                warn!("device {name:?}: {}", problem.as_str());
+            }
+            if self.options.has_fast_path && guard.role.contains(DeviceRole::GUARDED_IN) {
+                info!(
+                    "device {name:?} has no shortcut, since it has {}",
+                    guard.reason
+                );
             }
         }
-        if is_attached {
-            self.attached.insert(index, (placement, status));
-        } else {
-            self.attached.remove(&index);
-        }
         Ok(is_attached)
+    }
+
+    fn place(
+        &mut self,
+        index: u32,
+        name: &str,
+        placement: Placement,
+        before: Option<Placement>,
+    ) -> Result<Placed> {
+        let tc = self.attacher.place_tc(index, name, placement, before)?;
+        let (hooks, problem) = match self.attacher.place_xdp(index, name, placement.xdp) {
+            Ok(xdp) => (tc | xdp, placement.problem.to_owned()),
+            Err(error) => (tc, format!("{error:#}")),
+        };
+        Ok(Placed {
+            name: name.to_owned(),
+            placement,
+            hooks,
+            problem,
+            moves: 0,
+            is_overtaken: false,
+        })
     }
 }
 

@@ -1,9 +1,11 @@
 //! What Sluice keeps in the kernel. It is all pinned, so it outlives the agent.
 
 pub mod maps;
+pub mod netlink;
 pub mod pins;
 pub mod programs;
-mod syscall;
+pub mod records;
+pub mod syscall;
 pub mod table;
 
 use nix::time::ClockId;

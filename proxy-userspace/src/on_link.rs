@@ -5,7 +5,7 @@
 //! routing rule that sends the host's packets for that one port to the loopback device, where they
 //! are translated. No other port of the address, and no forwarded packet, is affected.
 
-use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
+use std::{collections::BTreeSet, io::ErrorKind, net::IpAddr, sync::Arc};
 
 use anyhow::{Context as _, Result, ensure};
 use futures::TryStreamExt as _;
@@ -18,7 +18,7 @@ use proxy_common::{
 use rtnetlink::{
     Handle, IpVersion, RouteMessageBuilder,
     packet_route::{
-        AddressFamily,
+        AddressFamily, RouteNetlinkMessage,
         route::{RouteAttribute, RouteMessage, RouteMetric, RouteScope, RouteType},
         rule::{RuleAction, RuleAttribute, RuleMessage, RulePortRange},
     },
@@ -26,7 +26,13 @@ use rtnetlink::{
 use tokio::sync::watch;
 use tracing::warn;
 
-use crate::{devices::Subnet, kernel::maps::Maps};
+use crate::{
+    devices::{
+        Subnet,
+        repairs::{Drift, Repairs},
+    },
+    kernel::maps::Maps,
+};
 
 const TABLE: u32 = 0x51ce;
 /// Just before the main table's.
@@ -35,13 +41,15 @@ const PRIORITY: u32 = 32_700;
 const MOST_RULES: usize = 512;
 
 /// Keeps the rules equal to what the `frontends` map and the node's addresses call for.
+/// `subnets` is also signalled when a rule may have gone.
 pub async fn follow(
     maps: Arc<Maps>,
     mut addresses: watch::Receiver<BTreeSet<IpAddr>>,
     mut subnets: watch::Receiver<Vec<Subnet>>,
+    repairs: Repairs,
 ) -> Result<()> {
     let netlink = connect()?;
-    let mut installed = None;
+    let (mut installed, mut is_in_doubt) = (None, false);
     loop {
         let frontends: Vec<_> = maps.frontends.entries()?;
         let wanted = OnLink::among(
@@ -49,23 +57,45 @@ pub async fn follow(
             &addresses.borrow_and_update(),
             &subnets.borrow_and_update(),
         );
-        if installed.as_ref() != Some(&wanted) {
-            let outcome = wanted.install(&netlink).await;
-            if let Err(error) = &outcome {
-                warn!("the host may not reach frontends in its own subnets: {error:#}");
+        let is_known = installed.as_ref() == Some(&wanted);
+        if !is_known || is_in_doubt {
+            let outcome = wanted.install(&netlink, is_known).await;
+            match &outcome {
+                Ok(true) if is_known => {
+                    repairs.count(Drift::Rule, "a routing rule or route of Sluice's has gone");
+                }
+                Ok(_) => {}
+                Err(error) => {
+                    warn!("the host may not reach frontends in its own subnets: {error:#}");
+                }
             }
             installed = outcome.is_ok().then_some(wanted);
         }
-        tokio::select! {
-            () = maps.frontends_changed.notified() => {}
-            changed = addresses.changed() => changed?,
-            changed = subnets.changed() => changed?,
+        is_in_doubt = tokio::select! {
+            () = maps.frontends_changed.notified() => subnets.has_changed()?,
+            changed = addresses.changed() => changed.and(subnets.has_changed())?,
+            changed = subnets.changed() => changed.map(|()| true)?,
+        };
+    }
+}
+
+pub fn is_undone_by(event: &RouteNetlinkMessage) -> bool {
+    match event {
+        RouteNetlinkMessage::DelRule(rule) => {
+            rule.attributes.contains(&RuleAttribute::Table(TABLE))
         }
+        RouteNetlinkMessage::DelRoute(route) => {
+            route.attributes.contains(&RouteAttribute::Table(TABLE))
+        }
+        _ => false,
     }
 }
 
 pub async fn remove_all() -> Result<()> {
-    OnLink::default().install(&connect()?).await
+    OnLink::default()
+        .install(&connect()?, false)
+        .await
+        .map(drop)
 }
 
 fn connect() -> Result<Handle> {
@@ -105,7 +135,10 @@ impl OnLink {
     }
 
     /// Makes the kernel's rules and routes match. Those of Sluice are known by their table.
-    async fn install(&self, netlink: &Handle) -> Result<()> {
+    ///
+    /// Gives whether anything was added. A route that `is_known` to be right is not replaced.
+    async fn install(&self, netlink: &Handle, is_known: bool) -> Result<bool> {
+        let mut has_added = false;
         let mut missing: BTreeSet<_> = self.frontends.iter().copied().take(MOST_RULES).collect();
         for (version, source) in [IpVersion::V4, IpVersion::V6].into_iter().zip(self.sources) {
             // A kernel without IPv6, or without routing rules, has none to list.
@@ -134,18 +167,20 @@ impl OnLink {
                 route.attributes.push(RouteAttribute::Metrics(
                     self.mtu.map(RouteMetric::Mtu).into_iter().collect(),
                 ));
-                netlink
-                    .route()
-                    .add(route)
-                    .replace()
-                    .execute()
-                    .await
-                    .context("adding a route")?;
+                let request = netlink.route().add(route);
+                let request = if is_known { request } else { request.replace() };
+                match request.execute().await {
+                    Ok(()) => has_added = true,
+                    Err(rtnetlink::Error::NetlinkError(error))
+                        if error.to_io().kind() == ErrorKind::AlreadyExists => {}
+                    Err(error) => return Err(error).context("adding a route"),
+                }
             } else {
                 // Most often there is none.
                 let _ = netlink.route().del(route).execute().await;
             }
         }
+        has_added |= !missing.is_empty();
         for frontend in missing {
             let mut request = netlink.rule().add();
             *request.message_mut() = rule_for(frontend);
@@ -159,7 +194,7 @@ impl OnLink {
             wanted <= MOST_RULES,
             "{wanted} frontends are on-link, and only {MOST_RULES} get a rule"
         );
-        Ok(())
+        Ok(has_added)
     }
 }
 

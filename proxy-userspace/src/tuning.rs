@@ -1,21 +1,29 @@
-//! The kernel settings that kube-proxy makes at start, and that nodes have come to rely on.
+//! The kernel settings that kube-proxy makes at start, and that nodes have come to rely on, and
+//! those that the shortcut needs.
 //!
 //! Services work without them, so one that cannot be made is only a warning.
 
-use std::{fs, io, path::Path, time::Duration};
+pub mod obstacles;
+mod sysctls;
 
+use std::{fs, time::Duration};
+
+use anyhow::Result;
+use netlink_sys::protocols::NETLINK_NETFILTER;
 use nix::{
     sys::resource::{Resource, getrlimit, setrlimit},
     unistd::{SysconfVar, sysconf},
 };
-use proxy_common::time::{Instant, Timeouts};
+use proxy_common::{
+    node::FastPath,
+    time::{Instant, Timeouts},
+};
 use serde::Deserialize;
 use tracing::{debug, warn};
 
-use crate::config::duration;
+use self::sysctls::{HASH_SIZE, Sysctls};
+use crate::{config::duration, kernel::netlink::Netlink};
 
-const SYSCTLS: &str = "proc/sys/net/netfilter";
-const HASH_SIZE: &str = "sys/module/nf_conntrack/parameters/hashsize";
 const LARGEST_TABLE: u64 = 1 << 20;
 
 /// The `conntrack` block of the configuration. A zero leaves the kernel's value.
@@ -36,16 +44,57 @@ pub struct Conntrack {
 }
 
 /// Sets conntrack up, and gives the timeouts with which Sluice's flows last as long as its do.
-pub fn conntrack(wanted: &Conntrack) -> Timeouts {
-    let mut kernel = Kernel {
-        root: Path::new("/"),
-        warnings: Vec::new(),
-    };
-    let timeouts = kernel.tune(wanted, online_cpus());
+pub fn conntrack(wanted: &Conntrack, fast_path: FastPath) -> Timeouts {
+    let mut kernel = Sysctls::of_node();
+    if kernel.get("max").is_none() {
+        load_conntrack();
+    }
+    let timeouts = tune(&mut kernel, wanted, online_cpus());
+    if fast_path == FastPath::ESTABLISHED {
+        for (name, value) in too_strict(&kernel) {
+            kernel.set(name, value);
+        }
+    }
     for warning in kernel.warnings {
         warn!("{warning}");
     }
     timeouts
+}
+
+/// The settings that conntrack lacks for TCP to be shortcut, as `sysctl -w` takes them.
+pub fn missing_for_shortcut() -> Vec<String> {
+    let missing = too_strict(&Sysctls::of_node()).into_iter();
+    missing
+        .map(|(name, value)| sysctls::assignment(name, value))
+        .collect()
+}
+
+/// Puts back every value that Sluice has changed, unless someone has changed it since.
+pub fn restore() -> Result<()> {
+    Sysctls::of_node().restore()
+}
+
+/// Conntrack sees few of a shortcut connection's packets. It must not call the next one, or the
+/// reset, out of its window, nor expire the entry early for data that it saw nobody acknowledge.
+fn too_strict(kernel: &Sysctls) -> Vec<(&'static str, u64)> {
+    let established = kernel.get("tcp_timeout_established").unwrap_or(0);
+    let least = [
+        ("tcp_be_liberal", 1),
+        ("tcp_ignore_invalid_rst", 1),
+        ("tcp_timeout_unacknowledged", established),
+    ];
+    let is_short = |&(name, least): &(&str, u64)| kernel.get(name).is_some_and(|now| now < least);
+    least.into_iter().filter(is_short).collect()
+}
+
+/// On a new node nothing has loaded the module yet, and the CNI will once it is too late to set
+/// it up. Any question over ctnetlink loads it.
+fn load_conntrack() {
+    const GET_STATISTICS: u16 = 1 << 8 | 5;
+    let netlink = Netlink::open(NETLINK_NETFILTER);
+    if let Err(error) = netlink.and_then(|mut netlink| netlink.ask(GET_STATISTICS, &[0; 4])) {
+        debug!("conntrack is not loaded: {error}");
+    }
 }
 
 pub fn own_process(oom_score_adj: i32) {
@@ -92,87 +141,50 @@ impl Conntrack {
     }
 }
 
-struct Kernel<'a> {
-    root: &'a Path,
-    warnings: Vec<String>,
-}
-
-impl Kernel<'_> {
-    fn tune(&mut self, wanted: &Conntrack, cpus: u64) -> Timeouts {
-        // The hash table is the whole machine's. Only who may size the table may size that too.
-        if let Some(size) = wanted.table_size(cpus)
-            && self.get("max").is_some_and(|now| (1..size).contains(&now))
-            && self.set("max", size)
-        {
-            self.raise_hash_size(size / 4);
-        }
-        if wanted.tcp_be_liberal {
-            self.set("tcp_be_liberal", 1);
-        }
-        let mut timeouts = Timeouts::default();
-        for (name, wanted, ours) in [
-            (
-                "tcp_timeout_established",
-                wanted.tcp_established_timeout,
-                &mut timeouts.established,
-            ),
-            (
-                "tcp_timeout_close_wait",
-                wanted.tcp_close_wait_timeout,
-                &mut timeouts.half_closed,
-            ),
-            ("udp_timeout", wanted.udp_timeout, &mut timeouts.udp),
-            (
-                "udp_timeout_stream",
-                wanted.udp_stream_timeout,
-                &mut timeouts.udp_stream,
-            ),
-        ] {
-            let wanted = (!wanted.is_zero()).then(|| wanted.as_secs().max(1));
-            if let Some(seconds) = wanted {
-                self.set(name, seconds);
-            }
-            if let Some(seconds) = wanted.or_else(|| self.get(name)) {
-                let millis = u32::try_from(seconds.saturating_mul(1000)).unwrap_or(u32::MAX);
-                *ours = millis.min(Instant::LONGEST_SPAN);
-            }
-        }
-        timeouts
-    }
-
-    fn get(&self, name: &str) -> Option<u64> {
-        read_number(&self.root.join(format!("{SYSCTLS}/nf_conntrack_{name}")))
-    }
-
-    /// Gives whether the value was written. A node without conntrack has nothing to set.
-    fn set(&mut self, name: &str, value: u64) -> bool {
-        if self.get(name).is_none_or(|now| now == value) {
-            return false;
-        }
-        let path = self.root.join(format!("{SYSCTLS}/nf_conntrack_{name}"));
-        let remedy = format!("sysctl -w net.netfilter.nf_conntrack_{name}={value}");
-        self.write(&path, value, &remedy).is_ok()
-    }
-
-    fn raise_hash_size(&mut self, size: u64) {
-        let path = self.root.join(HASH_SIZE);
-        if read_number(&path).is_some_and(|now| now < size) {
-            let _ = self.write(&path, size, &format!("echo {size} > /{HASH_SIZE}"));
+fn tune(kernel: &mut Sysctls, wanted: &Conntrack, cpus: u64) -> Timeouts {
+    // The hash table is the whole machine's. Only who may size the table may size that too.
+    if let Some(size) = wanted.table_size(cpus)
+        && kernel
+            .get("max")
+            .is_some_and(|now| (1..size).contains(&now))
+        && kernel.set("max", size)
+    {
+        if kernel.get(HASH_SIZE).is_some_and(|now| now < size / 4) {
+            kernel.set(HASH_SIZE, size / 4);
         }
     }
-
-    fn write(&mut self, path: &Path, value: u64, remedy: &str) -> io::Result<()> {
-        fs::write(path, value.to_string()).inspect_err(|error| {
-            let warning = format!(
-                "conntrack cannot be set up from here: {error}; on the node, run `{remedy}`"
-            );
-            self.warnings.push(warning);
-        })
+    if wanted.tcp_be_liberal {
+        kernel.set("tcp_be_liberal", 1);
     }
-}
-
-fn read_number(path: &Path) -> Option<u64> {
-    fs::read_to_string(path).ok()?.trim().parse().ok()
+    let mut timeouts = Timeouts::default();
+    for (name, wanted, ours) in [
+        (
+            "tcp_timeout_established",
+            wanted.tcp_established_timeout,
+            &mut timeouts.established,
+        ),
+        (
+            "tcp_timeout_close_wait",
+            wanted.tcp_close_wait_timeout,
+            &mut timeouts.half_closed,
+        ),
+        ("udp_timeout", wanted.udp_timeout, &mut timeouts.udp),
+        (
+            "udp_timeout_stream",
+            wanted.udp_stream_timeout,
+            &mut timeouts.udp_stream,
+        ),
+    ] {
+        let wanted = (!wanted.is_zero()).then(|| wanted.as_secs().max(1));
+        if let Some(seconds) = wanted {
+            kernel.set(name, seconds);
+        }
+        if let Some(seconds) = wanted.or_else(|| kernel.get(name)) {
+            let millis = u32::try_from(seconds.saturating_mul(1000)).unwrap_or(u32::MAX);
+            *ours = millis.min(Instant::LONGEST_SPAN);
+        }
+    }
+    timeouts
 }
 
 #[cfg(test)]
@@ -193,26 +205,22 @@ mod tests {
 
     /// Tunes a kernel made of files, and gives the timeouts, its table's size and its hash size.
     fn tuned(wanted: &Conntrack, max: u64) -> (Timeouts, [Option<u64>; 4]) {
-        let root = tempfile::tempdir().unwrap();
-        let sysctl = |name| format!("{SYSCTLS}/nf_conntrack_{name}");
-        let files = [
-            (sysctl("max"), max),
-            (HASH_SIZE.to_owned(), 1024),
-            (sysctl("tcp_timeout_established"), 432_000),
-            (sysctl("udp_timeout"), 45),
-        ]
-        .map(|(name, value)| (root.path().join(name), value));
-        for (path, value) in &files {
-            fs::create_dir_all(path.parent().unwrap()).unwrap();
-            fs::write(path, format!("{value}\n")).unwrap();
-        }
-        let mut kernel = Kernel {
-            root: root.path(),
-            warnings: Vec::new(),
-        };
-        let timeouts = kernel.tune(wanted, 8);
+        let values = [
+            ("max", max),
+            (HASH_SIZE, 1024),
+            ("tcp_timeout_established", 432_000),
+            ("udp_timeout", 45),
+        ];
+        let (mut kernel, _root) = Sysctls::of_files(&values);
+        let timeouts = tune(&mut kernel, wanted, 8);
         assert_eq!(kernel.warnings, [""; 0]);
-        (timeouts, files.map(|(path, _)| read_number(&path)))
+        let tuned = values.map(|(name, _)| kernel.get(name));
+        kernel.restore().unwrap();
+        assert_eq!(
+            values.map(|(name, _)| (name, kernel.get(name).unwrap())),
+            values
+        );
+        (timeouts, tuned)
     }
 
     #[test]

@@ -1,5 +1,7 @@
 //! The agent as a process: what it may do, and what happens without it.
 
+mod conditions;
+
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
@@ -15,7 +17,7 @@ pub fn scenarios() -> Vec<Scenario> {
     fn sluice_on_any_network(shape: Shape) -> bool {
         shape.is_sluice() && on_any_network(shape)
     }
-    vec![
+    let mut scenarios = vec![
         Scenario::new(traffic_outlives_the_agent)
             .only(|shape| matches!(shape.network, Network::Routed | Network::Vxlan)),
         Scenario::new(restart_catches_up_with_the_api)
@@ -27,7 +29,9 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(odd_objects_harm_no_others)
             .only(on_any_network)
             .in_one_family(),
-    ]
+    ];
+    scenarios.extend(conditions::scenarios());
+    scenarios
 }
 
 fn traffic_outlives_the_agent(lab: &Lab) -> Result<()> {

@@ -97,12 +97,11 @@ fn installers_start_sluice_unchanged(lab: &Lab) -> Result<()> {
         !node.enter(|| Ok(fs::exists(PINS)?))?,
         "--cleanup left pins"
     );
-    // kind's file has set it.
-    node.sysctl(&[("net/netfilter/nf_conntrack_tcp_be_liberal", "0")])
+    Ok(())
 }
 
 /// Runs `script` on a machine that never had an agent, and gives all that it printed.
-fn shell(machine: &Machine, script: &str) -> Result<String> {
+pub fn shell(machine: &Machine, script: &str) -> Result<String> {
     let mut shell = Command::new("sh");
     shell.args(["-c", &format!("({script}) 2>&1; echo status $?")]);
     machine.output(shell.env("sluice", sluice_binary()?), "")

@@ -1,37 +1,74 @@
 //! Attaches programs so that they outlive the agent, and replaces them with no gap.
 
 use std::{
-    mem,
+    fs, mem,
+    os::fd::{AsFd as _, BorrowedFd},
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context as _, Result, anyhow, bail};
 use aya::programs::{
-    Link as _, LinkOrder, ProgramError, SchedClassifier, TcAttachType, XdpMode,
-    links::{FdLink, PinnedLink},
+    Link as _, ProgramError, SchedClassifier, TcAttachType, XdpMode,
+    links::FdLink,
     tc::{self, NlOptions, SchedClassifierLink, TcAttachOptions, TcHandle},
 };
-use nix::{libc, net::if_::if_nametoindex};
+use nix::libc;
 use proxy_common::node::Hooks;
 
 use super::{
+    classic::{Classic, Filter},
     placement::{Placement, Xdp},
-    qdisc::ingress_qdisc,
 };
-use crate::kernel::{pins, programs::Programs};
+use crate::kernel::{
+    pins,
+    programs::Programs,
+    records::Records,
+    syscall::{self, Link, TcxHook},
+};
 
 /// Sluice goes first, because another program's `TC_ACT_OK` would end the chain before it. It
 /// never ends the chain for a packet that goes on.
-const CLSACT_PRIORITY: u16 = 1;
-const CLSACT_HANDLE: TcHandle = TcHandle::new(0, 0x51ce);
+pub const CLSACT_PRIORITY: u16 = 1;
+pub const CLSACT_HANDLE: TcHandle = TcHandle::new(0, 0x51ce);
 
-const TC_HOOKS: [(TcAttachType, &str); 2] = [
-    (TcAttachType::Egress, "egress"),
-    (TcAttachType::Ingress, "ingress"),
-];
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hook {
+    Ingress,
+    Egress,
+}
+
+impl Hook {
+    /// Egress first, so that no flow is translated while its replies would not be.
+    pub const BOTH: [Self; 2] = [Self::Egress, Self::Ingress];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ingress => "ingress",
+            Self::Egress => "egress",
+        }
+    }
+}
+
+impl From<Hook> for TcxHook {
+    fn from(hook: Hook) -> Self {
+        match hook {
+            Hook::Ingress => Self::Ingress,
+            Hook::Egress => Self::Egress,
+        }
+    }
+}
+
+impl From<Hook> for TcAttachType {
+    fn from(hook: Hook) -> Self {
+        match hook {
+            Hook::Ingress => Self::Ingress,
+            Hook::Egress => Self::Egress,
+        }
+    }
+}
 
 pub struct Attacher {
-    programs: Programs,
+    pub programs: Programs,
     /// Until the kernel shows that it has none. A `clsact` qdisc keeps the CNI's bandwidth plugin
     /// from adding its own, which TCX does not.
     use_tcx: bool,
@@ -53,16 +90,14 @@ impl Attacher {
         now: Placement,
         before: Option<Placement>,
     ) -> Result<Hooks> {
-        // Egress first, so that no flow is translated while its replies would not be.
-        let by_hook = |placement: Placement| [placement.egress, placement.ingress];
-        for (n, (hook, hook_name)) in TC_HOOKS.into_iter().enumerate() {
-            let pin = pin(index, hook_name);
-            match by_hook(now)[n] {
-                wanted if before.is_some_and(|before| by_hook(before)[n] == wanted) => {}
+        for hook in Hook::BOTH {
+            let pin = pin(index, hook.name());
+            match now.on(hook) {
+                wanted if before.is_some_and(|before| before.on(hook) == wanted) => {}
                 Some(program) => self
-                    .attach_tc(program, device, hook, &pin)
-                    .with_context(|| format!("attaching to {hook_name}"))?,
-                None if self.use_tcx && pin.exists() => pins::remove_link(&pin)?,
+                    .attach_tc(program, index, device, hook)
+                    .with_context(|| format!("attaching to {}", hook.name()))?,
+                None if pin.exists() => pins::remove_link(&pin)?,
                 None => detach_clsact(device, hook),
             }
         }
@@ -73,32 +108,42 @@ impl Attacher {
         })
     }
 
-    fn attach_tc(
-        &mut self,
-        program: &str,
-        device: &str,
-        hook: TcAttachType,
-        pin: &Path,
-    ) -> Result<()> {
-        let program = self.programs.classifier(program)?;
+    fn attach_tc(&mut self, program: &str, index: u32, device: &str, hook: Hook) -> Result<()> {
+        let (program, pin) = (self.programs.classifier(program)?, pin(index, hook.name()));
         if self.use_tcx {
-            let replaced =
-                pinned(pin).and_then(|link| program.attach_to_link(link.try_into().ok()?).ok());
-            if let Some(id) = replaced {
-                return Ok(program.take_link(id).map(drop)?);
+            let descriptor = program.fd()?.as_fd();
+            // A move to the front that was cut short has left this.
+            pins::remove_link(&pins::draft_of(&pin))?;
+            if replace(&pin, descriptor) {
+                return Ok(());
             }
-            pins::remove_link(pin)?;
-            match program.attach_with_options(
-                device,
-                hook,
-                TcAttachOptions::TcxOrder(LinkOrder::first()),
-            ) {
-                Ok(id) => return keep(program.take_link(id)?.try_into()?, pin),
-                Err(error) if errno(&error) == Some(libc::EINVAL) => self.use_tcx = false,
+            pins::remove_link(&pin)?;
+            match Link::first_on(index, hook.into(), descriptor) {
+                Ok(link) => return link.pin(&pin).context("pinning the link"),
+                Err(error) if error.raw_os_error() == Some(libc::EINVAL) => self.use_tcx = false,
                 Err(error) => return Err(error.into()),
             }
         }
-        attach_clsact(program, device, hook)
+        attach_clsact(program, index, device, hook)?;
+        pins::remove_link(&pin)
+    }
+
+    /// Gets ahead of the TCX programs that have been put before `program`.
+    ///
+    /// Attaching and detaching each take milliseconds, in which a packet would meet Sluice twice
+    /// or never. So placeholders do both, and the program changes links in between.
+    pub fn move_to_front(&mut self, program: &str, index: u32, hook: Hook) -> Result<()> {
+        let (program, pin) = (self.programs.classifier(program)?, pin(index, hook.name()));
+        // A hook takes no program twice.
+        let [arriving, leaving] = [syscall::load_placeholder()?, syscall::load_placeholder()?];
+        let old = Link::open(&pin)?;
+        let new = Link::first_on(index, hook.into(), arriving.as_fd())?;
+        pins::replace(&pin, |draft| {
+            new.pin(draft)?;
+            old.switch_to(leaving.as_fd())?;
+            Ok(new.switch_to(program.fd()?.as_fd())?)
+        })?;
+        Ok(old.detach()?)
     }
 
     pub fn place_xdp(&mut self, index: u32, device: &str, xdp: Xdp) -> Result<Hooks> {
@@ -115,10 +160,8 @@ impl Attacher {
 
     fn attach_xdp(&mut self, device: &str, pin: &Path) -> Result<()> {
         let program = self.programs.xdp()?;
-        let replaced =
-            pinned(pin).and_then(|link| program.attach_to_link(link.try_into().ok()?).ok());
-        if let Some(id) = replaced {
-            return Ok(program.take_link(id).map(drop)?);
+        if replace(pin, program.fd()?.as_fd()) {
+            return Ok(());
         }
         pins::remove_link(pin)?;
         let id = program
@@ -128,7 +171,8 @@ impl Attacher {
                 Some(libc::EBUSY | libc::EEXIST) => anyhow!("another XDP program is attached"),
                 _ => error.into(),
             })?;
-        keep(program.take_link(id)?.try_into()?, pin)
+        let link = FdLink::try_from(program.take_link(id)?)?;
+        link.pin(pin).map(drop).context("pinning the link")
     }
 }
 
@@ -137,14 +181,15 @@ fn pin(index: u32, hook: &str) -> PathBuf {
 }
 
 /// A link whose device has gone still opens, but takes no new program.
-fn pinned(pin: &Path) -> Option<FdLink> {
-    PinnedLink::from_pin(pin).ok().map(FdLink::from)
+fn replace(pin: &Path, program: BorrowedFd<'_>) -> bool {
+    Link::open(pin)
+        .and_then(|link| link.switch_to(program))
+        .is_ok()
 }
 
-fn keep(link: FdLink, pin: &Path) -> Result<()> {
-    link.pin(pin)
-        .map(drop)
-        .with_context(|| format!("pinning {}", pin.display()))
+pub fn has_xdp(index: u32) -> bool {
+    let device = Link::open(&pin(index, "xdp")).and_then(|link| link.device());
+    device.is_ok_and(|device| device == index)
 }
 
 fn errno(error: &ProgramError) -> Option<i32> {
@@ -154,17 +199,29 @@ fn errno(error: &ProgramError) -> Option<i32> {
     }
 }
 
-fn our_filter(device: &str, hook: TcAttachType) -> std::io::Result<SchedClassifierLink> {
-    SchedClassifierLink::attached(device, hook, CLSACT_PRIORITY, CLSACT_HANDLE, None)
+/// The devices whose `clsact` qdisc Sluice has added, by index.
+fn added_qdiscs() -> Records {
+    Records::of("qdiscs")
 }
 
-fn attach_clsact(program: &mut SchedClassifier, device: &str, hook: TcAttachType) -> Result<()> {
-    if let Err(error) = tc::qdisc_add_clsact(device) {
-        match ingress_qdisc(if_nametoindex(device)?)?.as_deref() {
-            Some("clsact") => {}
-            // That one would take the egress filter too, and run it on the way in.
-            Some(other) => bail!("it has an `{other}` qdisc, which excludes `clsact`"),
-            None => return Err(error.into()),
+fn our_filter(device: &str, hook: Hook) -> std::io::Result<SchedClassifierLink> {
+    SchedClassifierLink::attached(device, hook.into(), CLSACT_PRIORITY, CLSACT_HANDLE, None)
+}
+
+fn attach_clsact(
+    program: &mut SchedClassifier,
+    index: u32,
+    device: &str,
+    hook: Hook,
+) -> Result<()> {
+    let qdiscs = Classic::open()?.qdiscs()?.remove(&index);
+    match qdiscs.unwrap_or_default().for_hooks.as_deref() {
+        Some("clsact") => {}
+        // That one would take the egress filter too, and run it on the way in.
+        Some(other) => bail!("it has an `{other}` qdisc, which excludes `clsact`"),
+        None => {
+            added_qdiscs().put(&index.to_string(), "clsact")?;
+            tc::qdisc_add_clsact(device)?;
         }
     }
     let id = program
@@ -175,7 +232,7 @@ fn attach_clsact(program: &mut SchedClassifier, device: &str, hook: TcAttachType
                 handle: CLSACT_HANDLE,
                 classid: None,
             };
-            program.attach_with_options(device, hook, TcAttachOptions::Netlink(options))
+            program.attach_with_options(device, hook.into(), TcAttachOptions::Netlink(options))
         })?;
     // Dropping it would detach the filter.
     mem::forget(program.take_link(id)?);
@@ -183,21 +240,44 @@ fn attach_clsact(program: &mut SchedClassifier, device: &str, hook: TcAttachType
 }
 
 /// Failing means that the filter, or the device, is not there.
-fn detach_clsact(device: &str, hook: TcAttachType) {
+fn detach_clsact(device: &str, hook: Hook) {
     if let Ok(filter) = our_filter(device, hook) {
         let _ = filter.detach();
     }
 }
 
-/// Removes the filters that no pin holds.
-pub fn detach_filters(device: &str) {
-    for (hook, _) in TC_HOOKS {
-        detach_clsact(device, hook);
+/// Takes the programs off every device, and with them each qdisc that was added for them alone.
+pub fn detach_all() -> Result<()> {
+    for link in fs::read_dir(pins::links())? {
+        pins::remove_link(&link?.path())?;
     }
+    let mut classic = Classic::open()?;
+    let qdiscs = classic.qdiscs()?;
+    for device in &nix::net::if_::if_nameindex().context("listing devices")? {
+        let (index, name) = (device.index(), device.name().to_string_lossy());
+        let Some(qdiscs) = qdiscs.get(&index) else {
+            continue;
+        };
+        let mut is_ours = qdiscs.for_hooks.is_some()
+            && qdiscs.for_hooks == added_qdiscs().get(&index.to_string());
+        for hook in Hook::BOTH {
+            for filter in classic.filters(index, qdiscs, hook)? {
+                match filter {
+                    Filter::Ours => detach_clsact(&name, hook),
+                    Filter::Foreign(_) => is_ours = false,
+                }
+            }
+        }
+        if is_ours {
+            classic.remove_clsact(index)?;
+        }
+    }
+    Ok(())
 }
 
 /// Removes the pins of a device that has gone.
 pub fn forget(index: u32) -> Result<()> {
+    added_qdiscs().remove(&index.to_string())?;
     ["ingress", "egress", "xdp"]
         .into_iter()
         .try_for_each(|hook| pins::remove_link(&pin(index, hook)))

@@ -90,6 +90,8 @@ pub struct News {
     pub devices: bool,
     /// Or a rule, or a neighbour's link address.
     pub routes: bool,
+    /// One of Sluice's own rules or routes may have gone.
+    pub on_link: bool,
 }
 
 pub struct Watcher {
@@ -151,6 +153,7 @@ impl Watcher {
                 NetlinkPayload::Overrun(_) => {
                     // What is queued is older than the listing will be, and has gaps.
                     while self.events.try_recv().is_ok() {}
+                    self.news.on_link = true;
                     return self.list().await;
                 }
                 _ => {}
@@ -203,6 +206,7 @@ impl Watcher {
     }
 
     fn note(&mut self, message: Message) {
+        self.news.on_link |= crate::on_link::is_undone_by(&message);
         match message {
             // A bridge speaks of its ports in messages of its own, which are not about the links.
             Message::NewLink(link) | Message::DelLink(link)

@@ -11,6 +11,7 @@ use rtnetlink::packet_route::link::{InfoKind, LinkLayerType as Layer};
 
 use super::{
     Options,
+    attach::Hook,
     links::{Link, Network},
 };
 use crate::{kernel::programs, plan::surroundings::PodDetection};
@@ -32,6 +33,13 @@ pub enum Xdp {
 }
 
 impl Placement {
+    pub fn on(self, hook: Hook) -> Option<&'static str> {
+        match hook {
+            Hook::Ingress => self.ingress,
+            Hook::Egress => self.egress,
+        }
+    }
+
     /// Each packet is to meet one ingress program before netfilter, and one egress program after.
     pub fn of(network: &Network, link: &Link, options: &Options) -> Self {
         let master = link

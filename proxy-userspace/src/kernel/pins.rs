@@ -1,8 +1,9 @@
 //! Where things are pinned, and the lock that lets one process change them.
 
 use std::{
-    fs::{self, File, TryLockError},
+    fs::{self, DirBuilder, File, Permissions, TryLockError},
     io,
+    os::unix::fs::{DirBuilderExt as _, MetadataExt as _, PermissionsExt as _},
     path::{Path, PathBuf},
     thread,
     time::Duration,
@@ -10,6 +11,8 @@ use std::{
 
 use anyhow::{Context as _, Result, bail, ensure};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
+
+use super::syscall::{self, Link};
 
 const BPFFS: &str = "/sys/fs/bpf";
 pub const ROOT: &str = "/sys/fs/bpf/sluice";
@@ -39,8 +42,59 @@ pub fn remove(path: &Path) -> Result<()> {
 /// Detaches and unpins the link at `path`, if there is one.
 pub fn remove_link(path: &Path) -> Result<()> {
     // Unpinning detaches it in any case.
-    let _ = super::syscall::detach_link(path);
+    let _ = Link::open(path).and_then(|link| link.detach());
     remove(path)
+}
+
+/// Has `create` make an entry beside `path`, and puts that in its place in one step.
+pub fn replace(path: &Path, create: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    let draft = draft_of(path);
+    remove(&draft)?;
+    create(&draft)?;
+    Ok(fs::rename(draft, path)?)
+}
+
+pub fn draft_of(path: &Path) -> PathBuf {
+    let mut draft = path.as_os_str().to_owned();
+    draft.push("-new");
+    draft.into()
+}
+
+pub fn create_folder(folder: &Path) -> Result<()> {
+    let created = DirBuilder::new().recursive(true).mode(0o700).create(folder);
+    created.with_context(|| format!("creating {}", folder.display()))
+}
+
+fn has_bpffs() -> bool {
+    statfs(BPFFS).is_ok_and(|found| found.filesystem_type() == BPF_FS_MAGIC)
+}
+
+pub fn mount_if_missing() -> Result<()> {
+    if has_bpffs() {
+        return Ok(());
+    }
+    syscall::mount_bpffs(Path::new(BPFFS))
+        .with_context(|| format!("mounting a BPF filesystem at {BPFFS}"))
+}
+
+/// Makes sure of the folders, and that no other user can open them: whoever can, can lock them.
+pub fn prepare() -> Result<()> {
+    ensure!(
+        has_bpffs(),
+        "no BPF filesystem at {BPFFS}: run `mount -t bpf bpf {BPFFS}`"
+    );
+    create_folder(Path::new(ROOT))?;
+    let root = fs::symlink_metadata(ROOT)?;
+    ensure!(
+        root.is_dir() && [0, fs::metadata("/proc/self")?.uid()].contains(&root.uid()),
+        "{ROOT} is not a folder of root's: remove it"
+    );
+    if root.mode() & 0o077 != 0 {
+        fs::set_permissions(ROOT, Permissions::from_mode(0o700))?;
+    }
+    [maps(), programs(), links()]
+        .iter()
+        .try_for_each(|folder| create_folder(folder))
 }
 
 /// The right to change the pins. The kernel takes it back when the process ends, however it ends.
@@ -50,15 +104,7 @@ pub struct Lock {
 
 impl Lock {
     pub fn acquire() -> Result<Self> {
-        let is_bpffs = statfs(BPFFS).is_ok_and(|found| found.filesystem_type() == BPF_FS_MAGIC);
-        ensure!(
-            is_bpffs,
-            "no BPF filesystem at {BPFFS}: run `mount -t bpf bpf {BPFFS}`"
-        );
-        for folder in [maps(), programs(), links()] {
-            fs::create_dir_all(&folder)
-                .with_context(|| format!("creating {}", folder.display()))?;
-        }
+        prepare()?;
         let folder = File::open(ROOT).with_context(|| format!("opening {ROOT}"))?;
         // `is_held` takes the lock for a moment, and an agent that was just killed still has it.
         for _ in 0..100 {

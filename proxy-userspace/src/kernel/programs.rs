@@ -78,6 +78,26 @@ impl Programs {
         Ok(self.loaded(XDP)?.try_into()?)
     }
 
+    /// The kernel's IDs of the programs that are loaded.
+    pub fn ids(&self) -> Vec<u32> {
+        let loaded = self.0.programs().filter_map(|(_, it)| it.info().ok());
+        loaded.map(|info| info.id()).collect()
+    }
+
+    /// Pins again what has been unpinned, and gives the paths.
+    pub fn repin(&self) -> Result<Vec<std::path::PathBuf>> {
+        let mut repinned = Vec::new();
+        for name in Maps::NAMES {
+            let pin = pins::maps().join(name);
+            if let Some(map) = self.0.map(name).filter(|_| !pin.exists()) {
+                pins::prepare()?;
+                map.pin(&pin)?;
+                repinned.push(pin);
+            }
+        }
+        Ok(repinned)
+    }
+
     fn loaded(&mut self, name: &str) -> Result<&mut Program> {
         let program = self
             .0
@@ -105,11 +125,28 @@ impl Programs {
     }
 }
 
-fn load_and_pin(program: &mut Program, name: &str) -> Result<()> {
-    match &mut *program {
-        Program::Xdp(xdp) => xdp.load()?,
-        other => <&mut SchedClassifier>::try_from(other)?.load()?,
+/// Has the verifier check every program, over maps of their own. Nothing on the node changes.
+pub fn try_all() -> Result<Vec<(String, Result<()>)>> {
+    let mut object = EbpfLoader::new()
+        .btf(None)
+        .load(OBJECT)
+        .context("creating the maps")?;
+    let mut outcomes: Vec<_> = (object.programs_mut())
+        .map(|(name, program)| (name.to_owned(), load(program)))
+        .collect();
+    outcomes.sort_by(|(one, _), (other, _)| one.cmp(other));
+    Ok(outcomes)
+}
+
+fn load(program: &mut Program) -> Result<()> {
+    match program {
+        Program::Xdp(xdp) => Ok(xdp.load()?),
+        other => Ok(<&mut SchedClassifier>::try_from(other)?.load()?),
     }
+}
+
+fn load_and_pin(program: &mut Program, name: &str) -> Result<()> {
+    load(program)?;
     let pin = pins::programs().join(name);
     pins::remove(&pin)?;
     Ok(program.pin(pin)?)

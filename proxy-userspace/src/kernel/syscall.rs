@@ -1,17 +1,17 @@
-//! The few `bpf(2)` calls that aya does not offer.
+//! The system calls that aya and nix do not offer, or only with `CAP_SYS_ADMIN`.
 
 use std::{
     ffi::CString,
     io,
     os::{
-        fd::{AsRawFd as _, FromRawFd as _, OwnedFd},
+        fd::{AsFd as _, AsRawFd as _, BorrowedFd, FromRawFd as _, OwnedFd},
         unix::ffi::OsStrExt as _,
     },
     path::Path,
     ptr,
 };
 
-use nix::libc;
+use nix::{errno::Errno, libc};
 
 const _: () = assert!(
     size_of::<usize>() == size_of::<u64>(),
@@ -40,16 +40,145 @@ pub fn address<T: ?Sized>(of: *const T) -> usize {
     of.cast::<u8>().expose_provenance()
 }
 
-/// Takes a pinned link off its hook at once. Unpinning does that too, but only some time later.
-pub fn detach_link(pin: &Path) -> io::Result<()> {
-    const OBJ_GET: libc::c_int = 7;
-    const LINK_DETACH: libc::c_int = 34;
+const OBJ_PIN: libc::c_int = 6;
+const OBJ_GET: libc::c_int = 7;
 
-    let path = CString::new(pin.as_os_str().as_bytes())?;
-    // SAFETY: The arguments are the address of a C string and no flags.
-    let link = unsafe { bpf(OBJ_GET, &mut [address(path.as_ptr()), 0]) }?;
-    // SAFETY: The call has given a new descriptor, which nothing else owns.
-    let link = unsafe { OwnedFd::from_raw_fd(link.try_into().map_err(io::Error::other)?) };
-    // SAFETY: The one argument is a descriptor.
-    unsafe { bpf(LINK_DETACH, &mut link.as_raw_fd()) }.map(drop)
+/// # Safety
+///
+/// As for [`bpf`], and `command` must give a new descriptor.
+unsafe fn bpf_open<T>(command: libc::c_int, arguments: &mut T) -> io::Result<OwnedFd> {
+    // SAFETY: As the caller promises.
+    let descriptor = unsafe { bpf(command, arguments) }?;
+    // SAFETY: The descriptor is new, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(descriptor.try_into().map_err(io::Error::other)?) })
+}
+
+fn c_path(path: &Path) -> io::Result<CString> {
+    Ok(CString::new(path.as_os_str().as_bytes())?)
+}
+
+fn number(descriptor: BorrowedFd<'_>) -> u32 {
+    descriptor.as_raw_fd().cast_unsigned()
+}
+
+/// A program's attachment to a hook. It lasts while it is open or pinned.
+pub struct Link(OwnedFd);
+
+/// One of a device's two TCX hooks, by the kernel's number for it.
+#[derive(Clone, Copy)]
+pub enum TcxHook {
+    Ingress = 46,
+    Egress = 47,
+}
+
+impl Link {
+    pub fn open(pin: &Path) -> io::Result<Self> {
+        let path = c_path(pin)?;
+        // SAFETY: The arguments are the address of a C string and no flags.
+        unsafe { bpf_open(OBJ_GET, &mut [address(path.as_ptr()), 0]) }.map(Self)
+    }
+
+    /// Puts `program` before all others. Fails with `EINVAL` on a kernel without TCX.
+    pub fn first_on(device: u32, hook: TcxHook, program: BorrowedFd<'_>) -> io::Result<Self> {
+        const LINK_CREATE: libc::c_int = 28;
+        const BEFORE: u32 = 1 << 3;
+        let mut arguments = [number(program), device, hook as u32, BEFORE];
+        // SAFETY: No argument is an address.
+        unsafe { bpf_open(LINK_CREATE, &mut arguments) }.map(Self)
+    }
+
+    pub fn pin(&self, pin: &Path) -> io::Result<()> {
+        #[repr(C)]
+        struct Arguments(usize, [u32; 2]);
+        let path = c_path(pin)?;
+        let mut arguments = Arguments(address(path.as_ptr()), [number(self.0.as_fd()), 0]);
+        // SAFETY: The one address is that of a C string.
+        unsafe { bpf(OBJ_PIN, &mut arguments) }.map(drop)
+    }
+
+    /// Every packet meets the old program or the new one. Fails if the link is on no hook.
+    pub fn switch_to(&self, program: BorrowedFd<'_>) -> io::Result<()> {
+        const LINK_UPDATE: libc::c_int = 29;
+        // SAFETY: No argument is an address.
+        unsafe { bpf(LINK_UPDATE, &mut [number(self.0.as_fd()), number(program)]) }.map(drop)
+    }
+
+    /// Takes it off its hook at once. Unpinning does that too, but only some time later.
+    pub fn detach(&self) -> io::Result<()> {
+        const LINK_DETACH: libc::c_int = 34;
+        // SAFETY: The one argument is a descriptor.
+        unsafe { bpf(LINK_DETACH, &mut number(self.0.as_fd())) }.map(drop)
+    }
+
+    /// The index of the device that a TCX or XDP link is on, or 0.
+    pub fn device(&self) -> io::Result<u32> {
+        const OBJ_GET_INFO: libc::c_int = 15;
+        #[repr(C)]
+        struct Arguments([u32; 2], usize);
+        let mut info = [0_u32; 5];
+        let length = size_of_val(&info).try_into().map_err(io::Error::other)?;
+        let mut arguments = Arguments([number(self.0.as_fd()), length], address(&raw mut info));
+        // SAFETY: The one address is that of `length` writable bytes.
+        unsafe { bpf(OBJ_GET_INFO, &mut arguments) }?;
+        let [.., device] = info;
+        Ok(device)
+    }
+}
+
+/// The IDs of the programs on a TCX hook, in the order in which they run.
+pub fn tcx_programs(device: u32, hook: TcxHook) -> io::Result<Vec<u32>> {
+    const PROG_QUERY: libc::c_int = 16;
+    const MOST_PROGRAMS: u32 = 64;
+    #[repr(C)]
+    struct Arguments {
+        target: [u32; 4],
+        ids: usize,
+        count: u32,
+        /// The kernel writes the hook's revision at the end of this.
+        rest: [u32; 9],
+    }
+    let mut ids = vec![0_u32; MOST_PROGRAMS as usize];
+    let mut arguments = Arguments {
+        target: [device, hook as u32, 0, 0],
+        ids: address(ids.as_mut_ptr()),
+        count: MOST_PROGRAMS,
+        rest: [0; 9],
+    };
+    // SAFETY: The one address is that of `count` writable IDs.
+    unsafe { bpf(PROG_QUERY, &mut arguments) }?;
+    ids.truncate(arguments.count as usize);
+    Ok(ids)
+}
+
+/// Loads a TC program that hands every packet to the next.
+pub fn load_placeholder() -> io::Result<OwnedFd> {
+    const PROG_LOAD: libc::c_int = 5;
+    const SCHED_CLS: u32 = 3;
+    /// `r0 = -1; exit`
+    static CODE: [[u8; 8]; 2] = [
+        [0xb7, 0, 0, 0, 255, 255, 255, 255],
+        [0x95, 0, 0, 0, 0, 0, 0, 0],
+    ];
+    #[repr(C)]
+    struct Arguments([u32; 2], [usize; 2]);
+    let addresses = [address(&raw const CODE), address(c"".as_ptr())];
+    // SAFETY: The addresses are those of two instructions and of a C string.
+    unsafe { bpf_open(PROG_LOAD, &mut Arguments([SCHED_CLS, 2], addresses)) }
+}
+
+/// Has two paths change places in one step.
+pub fn exchange(one: &Path, other: &Path) -> io::Result<()> {
+    let (one, other, here) = (c_path(one)?, c_path(other)?, libc::AT_FDCWD);
+    let (one, other, flags) = (one.as_ptr(), other.as_ptr(), libc::RENAME_EXCHANGE);
+    // SAFETY: Both addresses are those of C strings.
+    let result = unsafe { libc::syscall(libc::SYS_renameat2, here, one, here, other, flags) };
+    Ok(Errno::result(result).map(drop)?)
+}
+
+pub fn mount_bpffs(at: &Path) -> io::Result<()> {
+    let (at, kind, options) = (c_path(at)?, c"bpf".as_ptr(), c"mode=700".as_ptr());
+    let flags = libc::MS_NOSUID | libc::MS_NODEV | libc::MS_NOEXEC;
+    // SAFETY: All addresses are those of C strings.
+    let result = unsafe { libc::mount(kind, at.as_ptr(), kind, flags, options.cast()) };
+    Ok(Errno::result(result).map(drop)?)
 }

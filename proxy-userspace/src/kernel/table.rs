@@ -4,8 +4,10 @@
 //! are. Batch reads walk buckets instead, and aya has none, so this makes the calls itself.
 
 use std::{
+    io,
     marker::PhantomData,
     os::fd::{AsFd as _, AsRawFd as _},
+    path::Path,
     ptr,
     sync::Arc,
 };
@@ -27,7 +29,11 @@ const LOOKUP: libc::c_int = 1;
 const UPDATE: libc::c_int = 2;
 const DELETE: libc::c_int = 3;
 const LOOKUP_BATCH: libc::c_int = 24;
-const BATCH: usize = 2048;
+const UPDATE_BATCH: libc::c_int = 26;
+const DELETE_BATCH: libc::c_int = 27;
+const BATCH_BYTES: usize = 128 << 10;
+/// A batch must hold the longest bucket.
+const LEAST_BATCH: usize = 32;
 
 #[derive(Default)]
 #[repr(C)]
@@ -62,7 +68,11 @@ pub struct Table<K, V> {
 
 impl<K: Pod, V: Pod> Table<K, V> {
     pub fn open(name: &'static str) -> Result<Self> {
-        let path = pins::maps().join(name);
+        Self::open_in(&pins::maps(), name)
+    }
+
+    pub fn open_in(folder: &Path, name: &'static str) -> Result<Self> {
+        let path = folder.join(name);
         let map =
             MapData::from_pin(&path).with_context(|| format!("opening {}", path.display()))?;
         let info = map.info()?;
@@ -106,21 +116,71 @@ impl<K: Pod, V: Pod> Table<K, V> {
         // SAFETY: `open` has checked that the map's keys and values have the sizes of `K` and `V`.
         match unsafe { bpf(command, &mut arguments) } {
             Ok(_) => Ok(true),
-            Err(error) => match error.raw_os_error() {
-                Some(libc::ENOENT) => Ok(false),
-                Some(libc::E2BIG | libc::ENOSPC) => Err(anyhow!(
-                    "map {} is full at {} entries",
-                    self.name,
-                    self.capacity
-                )),
-                _ => Err(error).with_context(|| format!("using map {}", self.name)),
-            },
+            Err(error) if error.raw_os_error() == Some(libc::ENOENT) => Ok(false),
+            Err(error) => Err(self.explain(error)),
+        }
+    }
+
+    /// Writes the entries in order. Gives how many are written, and why the next one is not.
+    pub fn put_all(&self, keys: &[K], values: &[V]) -> (usize, Result<()>) {
+        let count = keys.len().min(values.len());
+        let (done, outcome) = self.call_batch(UPDATE_BATCH, &keys[..count], values);
+        (done, outcome.map_err(|error| self.explain(error)))
+    }
+
+    /// Removes the entries in order. Gives how many are gone, and why the next one is not.
+    pub fn remove_all(&self, keys: &[K]) -> (usize, Result<()>) {
+        let mut gone = 0;
+        loop {
+            let (done, outcome) = self.call_batch(DELETE_BATCH, &keys[gone..], &[]);
+            gone += done;
+            match outcome {
+                Err(error) if error.raw_os_error() == Some(libc::ENOENT) => gone += 1,
+                outcome => return (gone, outcome.map_err(|error| self.explain(error))),
+            }
+        }
+    }
+
+    /// An update needs a value for each key.
+    fn call_batch(
+        &self,
+        command: libc::c_int,
+        keys: &[K],
+        values: &[V],
+    ) -> (usize, io::Result<()>) {
+        let count = match u32::try_from(keys.len()) {
+            Ok(0) => return (0, Ok(())),
+            Ok(count) => count,
+            Err(error) => return (0, Err(io::Error::other(error))),
+        };
+        let mut arguments = BatchArguments {
+            keys: address(keys.as_ptr()),
+            values: address(values.as_ptr()),
+            count,
+            map: self.map.fd().as_fd().as_raw_fd(),
+            ..BatchArguments::default()
+        };
+        // SAFETY: The kernel only reads `count` keys, and as many values if it updates.
+        match unsafe { bpf(command, &mut arguments) } {
+            Ok(_) => (keys.len(), Ok(())),
+            // A call that is refused outright leaves the count as it was.
+            Err(error) => (arguments.count as usize % keys.len(), Err(error)),
+        }
+    }
+
+    fn explain(&self, error: io::Error) -> anyhow::Error {
+        match error.raw_os_error() {
+            Some(libc::E2BIG | libc::ENOSPC) => {
+                anyhow!("map {} is full at {} entries", self.name, self.capacity)
+            }
+            _ => anyhow!(error).context(format!("using map {}", self.name)),
         }
     }
 
     /// Visits every entry that is there throughout, once, in bounded memory.
     pub fn scan(&self, mut visit: impl FnMut(&K, &V) -> Result<()>) -> Result<()> {
-        let (mut keys, mut values) = (vec![K::zeroed(); BATCH], vec![V::zeroed(); BATCH]);
+        let batch = (BATCH_BYTES / size_of::<(K, V)>()).max(LEAST_BATCH);
+        let (mut keys, mut values) = (vec![K::zeroed(); batch], vec![V::zeroed(); batch]);
         // A bucket's number or a key, by the type of map.
         let mut cursor = vec![0_u8; size_of::<K>().max(size_of::<u32>())];
         let mut is_first = true;
@@ -131,7 +191,7 @@ impl<K: Pod, V: Pod> Table<K, V> {
                 next: cursor,
                 keys: address(keys.as_mut_ptr()),
                 values: address(values.as_mut_ptr()),
-                count: BATCH.try_into()?,
+                count: batch.try_into()?,
                 map: self.map.fd().as_fd().as_raw_fd(),
                 ..BatchArguments::default()
             };

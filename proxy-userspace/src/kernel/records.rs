@@ -1,0 +1,54 @@
+//! Notes of what Sluice has changed on the node, for `sluice cleanup` to undo.
+//!
+//! Each is a symlink among the pins, which is all the text that bpffs can hold. So it lasts as long
+//! as the change does: past the agent, and until the next boot.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context as _, Result};
+
+use super::pins;
+
+pub struct Records {
+    folder: PathBuf,
+}
+
+impl Records {
+    pub fn of(kind: &str) -> Self {
+        Self::within(&Path::new(pins::ROOT).join(kind))
+    }
+
+    pub fn within(folder: &Path) -> Self {
+        let folder = folder.to_owned();
+        Self { folder }
+    }
+
+    pub fn get(&self, name: &str) -> Option<String> {
+        let text = fs::read_link(self.folder.join(name)).ok()?;
+        text.into_os_string().into_string().ok()
+    }
+
+    /// bpffs takes no name with a dot in it.
+    pub fn put(&self, name: &str, text: &str) -> Result<()> {
+        pins::create_folder(&self.folder)?;
+        pins::replace(&self.folder.join(name), |path| Ok(symlink(text, path)?))
+            .with_context(|| format!("recording {name} in {}", self.folder.display()))
+    }
+
+    pub fn remove(&self, name: &str) -> Result<()> {
+        pins::remove(&self.folder.join(name))
+    }
+
+    pub fn all(&self) -> BTreeMap<String, String> {
+        let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
+        let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+        names
+            .filter_map(|name| self.get(&name).map(|text| (name, text)))
+            .collect()
+    }
+}

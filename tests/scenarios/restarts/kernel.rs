@@ -1,0 +1,142 @@
+//! Reads and disturbs a node's BPF state from outside the agent.
+
+use std::net::IpAddr;
+
+use anyhow::{Context, Result, ensure};
+use aya::{
+    Ebpf, EbpfLoader,
+    maps::{Array, Map, MapData, PerCpuArray},
+    programs::{
+        LinkOrder, SchedClassifier, TcAttachType,
+        tc::{NlOptions, TcAttachOptions},
+    },
+};
+use bytemuck::Pod;
+use lab::{Arrival, Load, Machine, eventually};
+use proxy_common::node::Settings;
+use serde_json::Value;
+
+pub const PINS: &str = "/sys/fs/bpf/sluice";
+
+pub fn entries<K: Pod, V: Pod>(node: &Machine, map: &str) -> Result<Vec<(K, V)>> {
+    fn read<T: Pod>(digits: &Value) -> Result<T> {
+        let byte = |text: &Value| u8::from_str_radix(text.as_str()?.get(2..)?, 16).ok();
+        let bytes = digits.as_array().into_iter().flatten().map(byte);
+        let bytes: Vec<_> = bytes.collect::<Option<_>>().context("not bytes")?;
+        bytemuck::try_pod_read_unaligned(&bytes)
+            .ok()
+            .context("another layout")
+    }
+    let dump = node.run(&format!("bpftool -j map dump pinned {PINS}/maps/{map}"))?;
+    let dump: Vec<Value> = serde_json::from_str(&dump)?;
+    // An entry that goes during the dump has an error in place of its value.
+    let whole = dump.iter().filter(|entry| entry["value"].is_array());
+    whole
+        .map(|entry| Ok((read(&entry["key"])?, read(&entry["value"])?)))
+        .collect()
+}
+
+pub fn put<K: Pod, V: Pod>(node: &Machine, map: &str, key: &K, value: &V) -> Result<()> {
+    let (key, value) = (spelt(key), spelt(value));
+    let line = format!("bpftool map update pinned {PINS}/maps/{map} key {key} value {value}");
+    node.run(&line).map(drop)
+}
+
+pub fn spelt<T: Pod>(value: &T) -> String {
+    let bytes = bytemuck::bytes_of(value).iter().map(u8::to_string);
+    bytes.collect::<Vec<_>>().join(" ")
+}
+
+pub fn settings(node: &Machine) -> Result<Settings> {
+    Ok(entries::<u32, _>(node, "settings")?[0].1)
+}
+
+pub fn index_of(node: &Machine, device: &str) -> Result<u32> {
+    let index = node.run(&format!("cat /sys/class/net/{device}/ifindex"))?;
+    Ok(index.trim().parse()?)
+}
+
+/// The names of a TCX hook's programs, in the order in which they run.
+pub fn tcx_chain(node: &Machine, device: &str, hook: TcAttachType) -> Result<Vec<String>> {
+    let (_, programs) = node.enter(|| Ok(SchedClassifier::query_tcx(device, hook)?))?;
+    let names = programs.iter().map(|it| it.name_as_str().unwrap_or("?"));
+    Ok(names.map(str::to_owned).collect())
+}
+
+/// Waits until `read` gives `expected`.
+pub fn becomes<T, U>(what: &str, expected: &U, read: impl Fn() -> Result<T>) -> Result<()>
+where
+    T: PartialEq<U> + std::fmt::Debug,
+    U: std::fmt::Debug,
+{
+    eventually(&format!("{what} is {expected:?}"), || {
+        let found = read()?;
+        ensure!(found == *expected, "it is {found:?}");
+        Ok(())
+    })
+}
+
+#[derive(Clone, Copy)]
+pub enum Place {
+    First,
+    Last,
+    Classic,
+}
+
+/// Another's TC program, until it is dropped. It counts and drops the UDP of one IPv4 client.
+pub struct Stranger(Ebpf);
+
+impl Stranger {
+    pub fn new(client: Option<IpAddr>) -> Result<Self> {
+        let object = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/lab-probes.o"));
+        let mut stranger = Self(EbpfLoader::new().load(object)?);
+        let load = Load {
+            client: match client {
+                Some(IpAddr::V4(client)) => client.octets(),
+                _ => [255; 4],
+            },
+            node: [0; 4],
+            backend: [0; 4],
+            backend_port: [0; 2],
+        };
+        Array::try_from(stranger.0.map_mut("LOAD").context("no LOAD")?)?.set(0, load, 0)?;
+        stranger.program()?.load()?;
+        Ok(stranger)
+    }
+
+    /// [`Place::Classic`] needs a qdisc, and lasts as long as that does.
+    pub fn on(
+        mut self,
+        node: &Machine,
+        device: &str,
+        hook: TcAttachType,
+        place: Place,
+    ) -> Result<Self> {
+        let options = match place {
+            Place::First => TcAttachOptions::TcxOrder(LinkOrder::first()),
+            Place::Last => TcAttachOptions::TcxOrder(LinkOrder::last()),
+            Place::Classic => TcAttachOptions::Netlink(NlOptions::default()),
+        };
+        let program = self.program()?;
+        node.enter(|| {
+            let id = program.attach_with_options(device, hook, options)?;
+            // Detaching a classic filter would go by the index, in whichever namespace.
+            if matches!(place, Place::Classic) {
+                std::mem::forget(program.take_link(id)?);
+            }
+            Ok(())
+        })?;
+        Ok(self)
+    }
+
+    pub fn count(&self) -> Result<u64> {
+        let map: &Map = self.0.map("ARRIVALS").context("no ARRIVALS")?;
+        let counts = PerCpuArray::<&MapData, u64>::try_from(map)?;
+        Ok(counts.get(&(Arrival::Untranslated as u32), 0)?.iter().sum())
+    }
+
+    fn program(&mut self) -> Result<&mut SchedClassifier> {
+        let program = self.0.program_mut("count_tc").context("no count_tc")?;
+        Ok(program.try_into()?)
+    }
+}
