@@ -24,7 +24,8 @@ mod wait;
 
 pub use address::Family;
 pub use cluster::{Cluster, Source};
-pub use confine::{confine, exit_code, scratch, sluice_binary};
+pub use confine::{confine, exit_code, scratch, sluice_binary, stretched, tool};
+pub use daemon::{Daemon, output_of, tail};
 pub use kube::service::{Frontend, SERVICE_PORT, Service};
 pub use machine::Machine;
 pub use probes::{Arrival, Load, Probes};
@@ -45,4 +46,4 @@ pub use traffic::{
     udp::Datagrams,
     volley::Flow,
 };
-pub use wait::eventually;
+pub use wait::{eventually, within};

@@ -16,12 +16,9 @@ pub fn eventually<T>(what: &str, attempt: impl FnMut() -> Result<T>) -> Result<T
     within(DEADLINE, what, attempt)
 }
 
-pub(crate) fn within<T>(
-    limit: Duration,
-    what: &str,
-    mut attempt: impl FnMut() -> Result<T>,
-) -> Result<T> {
-    let start = Instant::now();
+/// Like [`eventually`], with another deadline.
+pub fn within<T>(limit: Duration, what: &str, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    let (start, limit) = (Instant::now(), crate::confine::stretched(limit));
     loop {
         let result = attempt();
         if result.is_ok() || start.elapsed() > limit {
