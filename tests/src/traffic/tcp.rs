@@ -44,6 +44,7 @@ impl Machine {
 
 impl Connection {
     pub(super) fn open(socket: Socket, to: SocketAddr, limit: Duration) -> io::Result<Self> {
+        let limit = crate::confine::stretched(limit);
         socket.connect_timeout(&to.into(), limit)?;
         socket.set_read_timeout(Some(limit))?;
         socket.set_write_timeout(Some(limit))?;

@@ -54,6 +54,7 @@ impl Datagrams {
     }
 
     pub(super) fn ask_within(&self, limit: Duration, to: SocketAddr) -> Result<Outcome> {
+        let limit = crate::confine::stretched(limit);
         self.0.set_read_timeout(Some(limit))?;
         let mut reply = [0; 256];
         let (outcome, source) = match self.send(to).and_then(|()| self.0.recv_from(&mut reply)) {
