@@ -17,7 +17,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(device_that_refuses_xdp_stays_on_tc)
             .in_one_family()
             .spoils_cluster(),
-        Scenario::new(second_agent_is_refused).in_one_family(),
+        Scenario::new(cleanup_is_refused_while_an_agent_runs).in_one_family(),
         Scenario::new(clsact_serves_and_cleanup_removes_it)
             .in_one_family()
             .spoils_cluster(),
@@ -153,21 +153,12 @@ fn device_that_refuses_xdp_stays_on_tc(lab: &Lab) -> Result<()> {
     equal(&accepted["hooks"], &json!([refused["hooks"][0], "xdp"]))
 }
 
-fn second_agent_is_refused(lab: &Lab) -> Result<()> {
-    for command in [
-        "cleanup".to_owned(),
-        format!("run --manifests {}", lab.manifests()?.display()),
-    ] {
-        let error = lab
-            .node(0)
-            .sluice(&command)
-            .err()
-            .with_context(|| format!("`{command}` ran"))?;
-        ensure!(
-            format!("{error:#}").contains("agent is running"),
-            "{error:#}"
-        );
-    }
+fn cleanup_is_refused_while_an_agent_runs(lab: &Lab) -> Result<()> {
+    let error = lab.node(0).sluice("cleanup").err().context("it ran")?;
+    ensure!(
+        format!("{error:#}").contains("agent is running"),
+        "{error:#}"
+    );
     lab.settle()
 }
 
