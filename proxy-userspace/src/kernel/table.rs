@@ -101,16 +101,33 @@ impl<K: Pod, V: Pod> Table<K, V> {
         self.call(UPDATE, key, Some(&mut value)).map(drop)
     }
 
+    /// Gives whether the entry was there. It never adds one.
+    pub fn replace(&self, key: &K, mut value: V) -> Result<bool> {
+        const ONLY_IF_PRESENT: u64 = 2;
+        self.call_with(UPDATE, key, Some(&mut value), ONLY_IF_PRESENT)
+    }
+
     /// Gives whether the entry was there.
     pub fn remove(&self, key: &K) -> Result<bool> {
         self.call(DELETE, key, None)
     }
 
     fn call(&self, command: libc::c_int, key: &K, value: Option<&mut V>) -> Result<bool> {
+        self.call_with(command, key, value, 0)
+    }
+
+    fn call_with(
+        &self,
+        command: libc::c_int,
+        key: &K,
+        value: Option<&mut V>,
+        flags: u64,
+    ) -> Result<bool> {
         let mut arguments = ElementArguments {
             map: self.map.fd().as_fd().as_raw_fd(),
             key: address(key),
             value: value.map_or(0, |value| address(ptr::from_mut(value))),
+            flags,
             ..ElementArguments::default()
         };
         // SAFETY: `open` has checked that the map's keys and values have the sizes of `K` and `V`.
