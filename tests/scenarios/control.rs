@@ -1,7 +1,7 @@
 //! The API server at its worst, and the maps beside it.
 
 mod annotations;
-mod contents;
+pub mod contents;
 
 use lab::Scenario;
 

@@ -49,7 +49,7 @@ pub struct Flags {
     /// Do what `sluice cleanup` does, and end
     #[arg(long)]
     pub cleanup: bool,
-    /// Set the conntrack sysctls, and end
+    /// Mount bpffs if it is missing, set the conntrack sysctls, and end
     #[arg(long)]
     pub init_only: bool,
     /// Write the configuration with its defaults to this file, and end

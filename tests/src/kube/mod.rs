@@ -2,6 +2,7 @@
 
 pub mod api_server;
 mod etcd;
+mod filler;
 pub mod sentinel;
 pub mod service;
 pub mod store;
