@@ -24,6 +24,13 @@ macro_rules! counters {
         impl Counter {
             pub const ALL: &[Self] = &[$(Self::$variant),+];
 
+            pub const fn from_index(index: u32) -> Option<Self> {
+                match index {
+                    $($index => Some(Self::$variant),)+
+                    _ => None,
+                }
+            }
+
             pub const fn name(self) -> &'static str {
                 match self {
                     $(Self::$variant => $name,)+

@@ -8,7 +8,7 @@
 #[cfg(test)]
 mod tests;
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::{Pod, Zeroable, cast};
 
 use crate::{
     net::{Address, Protocol, Socket, Tuple},
@@ -227,6 +227,21 @@ impl Flow {
         Socket::new(self.backend, self.backend_port, key.protocol)
     }
 
+    pub fn set_backend(&mut self, backend: &Socket) {
+        self.backend = backend.address;
+        self.backend_port = backend.port;
+    }
+
+    /// This node's address on a relayed flow's wrappers. It takes the place of the replies' hop,
+    /// since no reply comes this way.
+    pub fn relay_source(&self) -> Address {
+        cast::<_, [Address; 2]>(self.reply.hop)[0]
+    }
+
+    pub fn set_relay_source(&mut self, source: Address) {
+        self.reply.hop = cast([source, Address::default()]);
+    }
+
     pub fn inner(&self, key: &Tuple) -> Tuple {
         let source = Socket::new(key.source, self.inner_port, key.protocol);
         Tuple::new(source, self.backend(key))
@@ -235,6 +250,14 @@ impl Flow {
     pub fn outer(&self, key: &Tuple) -> Tuple {
         let source = Socket::new(self.outer_source, self.outer_port, key.protocol);
         Tuple::new(source, self.backend(key))
+    }
+
+    /// The tuple that packets have between the two hooks.
+    pub fn between(&self, key: &Tuple, direction: Direction) -> Tuple {
+        match direction {
+            Direction::Forward => self.inner(key),
+            Direction::Reply => self.inner(key).reversed(),
+        }
     }
 
     /// The tuple that packets have once the whole translation is done.
@@ -248,6 +271,12 @@ impl Flow {
     pub fn is_masqueraded(&self, key: &Tuple) -> bool {
         !self.mode.contains(Mode::RELAYED)
             && (self.outer_source != key.source || self.outer_port != self.inner_port)
+    }
+
+    /// Whether the backend sees the client's address, and this node turns its replies around.
+    pub fn is_answered_directly(&self, key: &Tuple) -> bool {
+        let otherwise = Mode::RELAYED | Mode::TO_MASQUERADE | Mode::FROM_HOST | Mode::INHERITED;
+        !self.mode.intersects(otherwise) && !self.is_masqueraded(key)
     }
 
     /// The tuples that this flow has claims on, as replies carry them.
@@ -312,6 +341,20 @@ impl Flow {
         leg.sequence = segment.sequence;
     }
 
+    /// By the client, and by the backend.
+    pub fn sent(&self) -> [Sent; 2] {
+        [self.forward.sent, self.reply.sent]
+    }
+
+    pub fn set_sent(&mut self, sent: [Sent; 2]) {
+        [self.forward.sent, self.reply.sent] = sent;
+    }
+
+    /// Whether conntrack has nothing to learn from its packets but that they still come.
+    pub fn is_in_midstream(&self, protocol: Protocol) -> bool {
+        protocol == Protocol::UDP || self.phase(protocol) == Phase::Open
+    }
+
     pub fn phase(&self, protocol: Protocol) -> Phase {
         let (forward, reply) = (self.forward.sent, self.reply.sent);
         let answered = match protocol {
@@ -334,6 +377,12 @@ impl Flow {
     pub fn is_misfiled(&self, protocol: Protocol) -> bool {
         let live = matches!(self.phase(protocol), Phase::Open | Phase::HalfClosed);
         live != self.mode.contains(Mode::CONFIRMED)
+    }
+
+    /// Whether it is misfiled, or closed and still counted as its backend's load.
+    pub fn is_unsettled(&self, protocol: Protocol) -> bool {
+        self.is_misfiled(protocol)
+            || self.mode.contains(Mode::COUNTED) && self.phase(protocol) == Phase::Closed
     }
 
     /// Milliseconds since the last packet.

@@ -187,8 +187,10 @@ pub struct DatagramKey {
 pub struct Datagram {
     pub source_port: u16,
     pub destination_port: u16,
-    /// The first fragment's length. All fragments take the path that it fits.
-    pub length: u32,
+    /// The first fragment's length. All fragments take the path that it fits. 0 until it has come.
+    pub length: u16,
+    /// How many fragments came before the first.
+    pub orphans: u16,
 }
 
 assert_size!(Socket = 24, Tuple = 40, DatagramKey = 40, Datagram = 8);

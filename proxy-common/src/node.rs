@@ -2,7 +2,11 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{net::Address, service::Text, time::Timeouts};
+use crate::{
+    net::{Address, Protocol},
+    service::Text,
+    time::Timeouts,
+};
 
 /// The loopback device's index, in every network namespace.
 pub const LOOPBACK: u32 = 1;
@@ -71,6 +75,19 @@ pub struct Settings {
     pub padding: [u8; 7],
 }
 
+impl Settings {
+    /// Whether flows that netfilter has passed may go on to skip it.
+    pub fn promotes(&self, protocol: Protocol) -> bool {
+        let obstacles = match protocol {
+            Protocol::TCP => Obstacles::all(),
+            Protocol::UDP => Obstacles::IPSEC,
+            // Conntrack follows SCTP by chunks that the programs do not read.
+            _ => return false,
+        };
+        self.fast_path == FastPath::ESTABLISHED && !self.obstacles.intersects(obstacles)
+    }
+}
+
 flags! {
     /// What an address is to this node.
     AddressRole {
@@ -108,6 +125,13 @@ pub struct Device {
     pub mac: [u16; 3],
     pub role: DeviceRole,
     pub padding: [u8; 5],
+}
+
+impl Device {
+    /// Its source in the family of `peer`.
+    pub fn source_for(&self, peer: &Address) -> &Address {
+        if peer.is_v4() { &self.ipv4 } else { &self.ipv6 }
+    }
 }
 
 flags! {

@@ -8,6 +8,7 @@ use crate::{
     balance::Algorithm,
     net::{Address, Protocol, Socket},
     time::Instant,
+    watch::ClientKind,
 };
 
 /// Names one port of one Service, in one IP family, for as long as it exists.
@@ -70,6 +71,16 @@ pub struct Frontend {
     pub outside: Treatment,
 }
 
+impl Frontend {
+    pub fn treatment(&self, client: ClientKind) -> Treatment {
+        match client {
+            ClientKind::POD => self.pods,
+            ClientKind::HOST => self.host,
+            _ => self.outside,
+        }
+    }
+}
+
 /// One Service port. Replacing this value switches all its frontends to another list of backends.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
@@ -84,12 +95,12 @@ pub struct Service {
 }
 
 impl Service {
-    /// The place in the list that `random` picks, unless the set is empty.
-    pub fn pick(&self, treatment: Treatment, random: u32) -> Option<u32> {
+    /// Where in the list the set for `treatment` starts, and its length.
+    pub fn set(&self, treatment: Treatment) -> (u32, u32) {
         if treatment.contains(Treatment::LOCAL_SET) {
-            Some(self.cluster_set + random.checked_rem(self.local_set)?)
+            (self.cluster_set, self.local_set)
         } else {
-            random.checked_rem(self.cluster_set)
+            (0, self.cluster_set)
         }
     }
 }
@@ -247,16 +258,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_set_is_picked_from_its_own_part_of_the_list() {
+    fn each_set_has_its_own_part_of_the_list() {
         let service = Service {
             cluster_set: 3,
             local_set: 2,
             ..Service::default()
         };
-        let picks = |treatment| [0, 1, 2, 3].map(|random| service.pick(treatment, random));
-        assert_eq!(picks(Treatment::empty()), [0, 1, 2, 0].map(Some));
-        assert_eq!(picks(Treatment::LOCAL_SET), [3, 4, 3, 4].map(Some));
-        assert_eq!(Service::default().pick(Treatment::LOCAL_SET, 9), None);
+        assert_eq!(service.set(Treatment::empty()), (0, 3));
+        assert_eq!(service.set(Treatment::LOCAL_SET), (3, 2));
     }
 
     #[test]

@@ -11,6 +11,7 @@ use proxy_common::{
 use crate::{
     context::Context,
     frame::{Change, Frame as _},
+    global::global,
     headers::{
         Be16, Be32, Header as _, ICMP, ICMPV6, Icmp, Ipv4, Ipv6, Ports, TCP_CHECKSUM_AT, Tcp, Udp,
         v4_words, v6_words,
@@ -24,32 +25,33 @@ pub type Quote = [u16; 64];
 
 const HOP_LIMIT: u8 = 64;
 
-/// Gives `None` for a packet that must not be answered, and if the kernel refuses a step.
-#[inline(never)]
-pub fn refuse(skb: Skb, cx: &mut Context, reason: Counter) -> Option<()> {
-    let packet = &cx.packet;
-    if packet.kind != Kind::Transport
-        || packet.ip.part == Part::LaterFragment
-        || packet.segment.control.contains(Control::RST)
-        || !is_one_host(&packet.ip.source)
-    {
-        return None;
+global!(
+    /// Gives `None` for a packet that must not be answered, and if the kernel refuses a step.
+    pub fn refuse(skb: Skb, cx: &mut Context, reason: Counter) -> Option<()> {
+        let packet = &cx.packet;
+        if packet.kind != Kind::Transport
+            || packet.ip.part == Part::LaterFragment
+            || packet.segment.control.contains(Control::RST)
+            || !is_one_host(&packet.ip.source)
+        {
+            return None;
+        }
+        let icmp = |kind, code, mtu| Icmp {
+            kind,
+            code,
+            checksum: 0,
+            mtu: Be32::new(mtu),
+        };
+        let error = match (reason, packet.ip.is_v4) {
+            (Counter::TooBig, true) => icmp(3, 4, cx.hop.mtu.into()),
+            (Counter::TooBig, false) => icmp(2, 0, cx.hop.mtu.into()),
+            _ if packet.ip.protocol == Protocol::TCP => return reset(skb, packet),
+            (_, true) => icmp(3, 3, 0),
+            (_, false) => icmp(1, 4, 0),
+        };
+        quote_in(skb, cx, error)
     }
-    let icmp = |kind, code, mtu| Icmp {
-        kind,
-        code,
-        checksum: 0,
-        mtu: Be32::new(mtu),
-    };
-    let error = match (reason, packet.ip.is_v4) {
-        (Counter::TooBig, true) => icmp(3, 4, cx.hop.mtu.into()),
-        (Counter::TooBig, false) => icmp(2, 0, cx.hop.mtu.into()),
-        _ if packet.ip.protocol == Protocol::TCP => return reset(skb, packet),
-        (_, true) => icmp(3, 3, 0),
-        (_, false) => icmp(1, 4, 0),
-    };
-    quote_in(skb, cx, error)
-}
+);
 
 #[inline(always)]
 fn is_one_host(address: &Address) -> bool {

@@ -1,7 +1,5 @@
 //! One tuple, one owner: which flow a reply belongs to.
 
-use core::hint::black_box;
-
 use proxy_common::{
     counter::Counter,
     flow::{Claim, Flow, Mode, Phase},
@@ -10,6 +8,7 @@ use proxy_common::{
 
 use crate::{
     context::Context,
+    global::{global, on_stack},
     maps::{CLAIMS, DEVICES, FLOWS, Find as _},
     repeat,
 };
@@ -28,110 +27,95 @@ pub fn owner(reply: &Tuple, key: &mut Tuple) -> Option<&'static mut Flow> {
     flow.filter(|flow| flow.answers_to(key, reply))
 }
 
-/// Claims `reply` for the flow with the context's key, unless a live flow has it.
-#[inline(always)]
-fn acquire(cx: &Context, reply: &Tuple, take_closed: bool) -> bool {
-    /// A global function, which the verifier walks once and not for each state of each caller.
-    #[unsafe(no_mangle)]
-    #[inline(never)]
-    extern "C" fn sluice_acquire(cx: *const Context, reply: *const Tuple, take_closed: u32) -> u32 {
-        // SAFETY: They are the references below.
-        let Some((cx, reply)) = (unsafe { cx.as_ref().zip(reply.as_ref()) }) else {
-            return 0;
+global!(
+    /// Claims `reply` for the flow with the context's key, unless a live flow has it.
+    fn acquire(cx: &Context, reply: &Tuple, take_closed: bool) -> bool {
+        let reply = &on_stack(reply);
+        let gives_way = |flow: &Flow| {
+            flow.is_expired(reply.protocol, cx.now, &cx.settings.timeouts)
+                || take_closed && flow.phase(reply.protocol) == Phase::Closed
         };
-        // Older verifiers take no argument's memory as a map's key, so this is a real copy.
-        let reply = black_box(*reply);
-        try_acquire(cx, &reply, take_closed != 0).into()
-    }
-    // The verifier knows nothing of the result, so the compiler must not count on 0 or 1.
-    black_box(sluice_acquire(cx, reply, take_closed.into())) != 0
-}
-
-#[inline(always)]
-fn try_acquire(cx: &Context, reply: &Tuple, take_closed: bool) -> bool {
-    let gives_way = |flow: &Flow| {
-        flow.is_expired(reply.protocol, cx.now, &cx.settings.timeouts)
-            || take_closed && flow.phase(reply.protocol) == Phase::Closed
-    };
-    if let Some(claim) = CLAIMS.find(reply) {
-        let holder = claim.key(reply.protocol);
-        if holder == cx.key {
-            return true;
-        }
-        match FLOWS.find(&holder) {
-            Some(flow) if flow.answers_to(&holder, reply) => {
-                if !gives_way(flow) {
-                    return false;
-                }
-                FLOWS.remove(&holder);
+        if let Some(claim) = CLAIMS.find(reply) {
+            let holder = claim.key(reply.protocol);
+            if holder == cx.key {
+                return true;
             }
-            _ if claim.is_new(cx.now) => return false,
-            _ => {}
+            match FLOWS.find(&holder) {
+                Some(flow) if flow.answers_to(&holder, reply) => {
+                    if !gives_way(flow) {
+                        return false;
+                    }
+                    FLOWS.remove(&holder);
+                }
+                _ if claim.is_new(cx.now) => return false,
+                _ => {}
+            }
+            CLAIMS.remove(reply);
         }
-        CLAIMS.remove(reply);
-    }
-    // The backend may have opened a flow the other way, with this very tuple as its key. If no
-    // translation is involved, that is the same connection seen from its other end.
-    if *reply != cx.key.reversed()
-        && let Some(flow) = FLOWS.find(reply)
-    {
-        if !gives_way(flow) {
-            return false;
+        // The backend may have opened a flow the other way, with this very tuple as its key. If no
+        // translation is involved, that is the same connection seen from its other end.
+        if *reply != cx.key.reversed()
+            && let Some(flow) = FLOWS.find(reply)
+        {
+            if !gives_way(flow) {
+                return false;
+            }
+            FLOWS.remove(reply);
         }
-        FLOWS.remove(reply);
+        CLAIMS.add(reply, &Claim::new(&cx.key, cx.now))
     }
-    CLAIMS.add(reply, &Claim::new(&cx.key, cx.now))
-}
+);
 
-/// Claims a port of `source` toward the flow's backend: `preferred` if that is free and not 0.
-/// Gives the port, or 0.
-#[inline(never)]
-pub fn free_port(cx: &Context, flow: &Flow, source: &Address, preferred: u16) -> u16 {
-    let source = Socket::new(*source, preferred, cx.key.protocol);
-    let mut reply = Tuple::new(flow.backend(&cx.key), source);
-    repeat::until(PORT_ATTEMPTS, |attempt| {
-        if reply.destination_port == 0 {
-            reply.destination_port = flow.candidate_port(attempt, cx.settings.source_ports);
-        }
-        let is_ours = acquire(cx, &reply, attempt >= TAKE_CLOSED_FROM);
-        if !is_ours {
-            reply.destination_port = 0;
-        }
-        is_ours
-    });
-    reply.destination_port
-}
-
-/// Settles the outer source of a flow that is to be masqueraded out of `device`.
-#[inline(never)]
-pub fn masquerade(cx: &Context, flow: &mut Flow, device: u32) -> Result<(), Counter> {
-    let device = DEVICES.find(&device).ok_or(Counter::NoSourceAddress)?;
-    let source = if flow.backend.is_v4() {
-        &device.ipv4
-    } else {
-        &device.ipv6
-    };
-    if *source == Address::default() {
-        return Err(Counter::NoSourceAddress);
+global!(
+    /// Claims a port of `source` toward the flow's backend: `preferred` if that is free and not 0.
+    /// Gives the port, or 0.
+    pub fn free_port(cx: &Context, flow: &Flow, source: &Address, preferred: u16) -> u16 {
+        let source = Socket::new(*source, preferred, cx.key.protocol);
+        let mut reply = Tuple::new(flow.backend(&cx.key), source);
+        repeat::until(PORT_ATTEMPTS, |attempt| {
+            if reply.destination_port == 0 {
+                reply.destination_port = flow.candidate_port(attempt, cx.settings.source_ports);
+            }
+            let is_ours = acquire(cx, &reply, attempt >= TAKE_CLOSED_FROM);
+            if !is_ours {
+                reply.destination_port = 0;
+            }
+            is_ours
+        });
+        reply.destination_port
     }
-    if *source != cx.key.source {
-        let port = free_port(cx, flow, source, 0);
-        if port == 0 {
-            return Err(Counter::PortsExhausted);
-        }
-        flow.outer_port = port;
-        flow.outer_source = *source;
-        if flow.mode.contains(Mode::CONFIRMED) && !refile(cx, flow, true) {
-            return Err(Counter::FlowTableFull);
-        }
-    }
-    flow.mode.remove(Mode::TO_MASQUERADE);
-    Ok(())
-}
+);
 
-/// Runs `step` on each of the flow's one or two reply tuples, until it fails.
+global!(
+    /// Settles the outer source of a flow that is to be masqueraded out of `device`.
+    pub fn masquerade(cx: &Context, flow: &mut Flow, device: u32) -> Result<(), Counter> {
+        let device = DEVICES.find(&device).ok_or(Counter::NoSourceAddress)?;
+        let source = device.source_for(&cx.key.source);
+        if *source == Address::default() {
+            return Err(Counter::NoSourceAddress);
+        }
+        if *source != cx.key.source {
+            let port = free_port(cx, flow, source, 0);
+            if port == 0 {
+                return Err(Counter::PortsExhausted);
+            }
+            flow.outer_port = port;
+            flow.outer_source = *source;
+            if flow.mode.contains(Mode::CONFIRMED) && !confirm(cx, flow) {
+                return Err(Counter::FlowTableFull);
+            }
+        }
+        flow.mode.remove(Mode::TO_MASQUERADE);
+        Ok(())
+    }
+);
+
+/// Runs `step` on each of the flow's reply tuples, until it fails.
 #[inline(always)]
 fn each(cx: &Context, flow: &Flow, step: impl Fn(&Tuple) -> bool) -> bool {
+    if flow.mode.contains(Mode::RELAYED) {
+        return true;
+    }
     let mut reply = flow.inner(&cx.key).reversed();
     if !step(&reply) {
         return false;
@@ -141,23 +125,31 @@ fn each(cx: &Context, flow: &Flow, step: impl Fn(&Tuple) -> bool) -> bool {
     !flow.is_masqueraded(&cx.key) || step(&reply)
 }
 
-/// Makes sure of a tentative flow's claims, which a flood may have pushed out.
-#[inline(never)]
-pub fn renew(cx: &Context, flow: &Flow) -> bool {
-    each(cx, flow, |reply| acquire(cx, reply, false))
-}
+global!(
+    /// Makes sure of a tentative flow's claims, which a flood may have pushed out.
+    pub fn renew(cx: &Context, flow: &Flow) -> bool {
+        each(cx, flow, |reply| acquire(cx, reply, false))
+    }
+);
 
-/// Moves the flow's claims to the confirmed map, or out of it. Fails when that is full.
-#[inline(never)]
-pub fn refile(cx: &Context, flow: &Flow, confirmed: bool) -> bool {
-    let claim = Claim::new(&cx.key, flow.opened_at);
-    each(cx, flow, |reply| {
-        if !confirmed {
+global!(
+    /// Moves the flow's claims to the confirmed map. Fails when that is full.
+    pub fn confirm(cx: &Context, flow: &Flow) -> bool {
+        let claim = Claim::new(&cx.key, flow.opened_at);
+        each(cx, flow, |reply| CLAIMS.confirm(reply, &claim))
+    }
+);
+
+global!(
+    /// Moves them back among the tentative.
+    pub fn release(cx: &Context, flow: &Flow) {
+        let claim = Claim::new(&cx.key, flow.opened_at);
+        each(cx, flow, |reply| {
             CLAIMS.release(reply, &claim);
-        }
-        !confirmed || CLAIMS.confirm(reply, &claim)
-    })
-}
+            true
+        });
+    }
+);
 
 /// Frees the claims of a flow that has ended, but for any that another flow has taken since.
 #[inline(always)]

@@ -1,14 +1,19 @@
 //! The working memory for one packet.
 
+use core::hint::black_box;
+
 use aya_ebpf::{btf_maps::PerCpuArray, helpers::bpf_ktime_get_coarse_ns, macros::btf_map};
 use proxy_common::{
     flow::{Flow, Hop},
     net::Tuple,
     node::Settings,
+    service::Treatment,
     time::Instant,
 };
 
-use crate::{answer::Quote, maps::SETTINGS, parse::Packet, route::Query};
+use crate::{
+    answer::Quote, global::Argument, maps::SETTINGS, parse::Packet, route::Query, wrapper::Label,
+};
 
 /// It lives in a map, not on the stack, which is too small. The verifier does not follow values
 /// through a map either, so the many ways of parsing a packet become one way on from there.
@@ -20,29 +25,73 @@ pub struct Context {
     pub packet: Packet,
     /// The key of the packet's flow.
     pub key: Tuple,
-    /// The tuple that the packet leaves with.
+    /// The tuple that the packet leaves with. For a relayed one, its wrapper's.
     pub translated: Tuple,
     /// Where it leaves, if the programs route it.
     pub hop: Hop,
     pub now: Instant,
+    /// Whether another node has relayed the packet to this one.
+    pub was_wrapped: bool,
     /// Read before any other map, so that a check is never stamped with a later epoch than it saw.
     pub settings: Settings,
+    /// Of the wrapper that the packet came in, or leaves in.
+    pub label: Label,
     /// A flow's record, before it is filed.
     pub draft: Flow,
+    /// How the frontend treats the draft's client.
+    pub treatment: Treatment,
     pub query: Query,
     pub quote: Quote,
 }
 
+pub fn now() -> Instant {
+    // SAFETY: The helper takes no arguments.
+    Instant::from_nanos(unsafe { bpf_ktime_get_coarse_ns() })
+}
+
 impl Context {
-    /// Lends out this CPU's context. It holds what the last packet left there.
+    /// This CPU's context, for a program to take once. It holds what the last packet left there.
     #[inline(always)]
-    pub fn with<T>(work: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
+    pub fn take() -> Option<&'static mut Self> {
         // SAFETY: TC and XDP programs run with bottom halves off, one at a time on a CPU, and each
         // calls this once. The map starts as zeros, which is a valid `Context`.
         let cx = unsafe { &mut *CONTEXT.get_ptr_mut(0)? };
-        // SAFETY: The helper takes no arguments.
-        cx.now = Instant::from_nanos(unsafe { bpf_ktime_get_coarse_ns() });
+        cx.now = now();
+        cx.was_wrapped = false;
         cx.settings = *SETTINGS.get(0)?;
-        work(cx)
+        Some(cx)
+    }
+}
+
+/// The callee looks the context up again, so that its fields can be keys. The pointer goes along
+/// to show the compiler that the callee uses it.
+impl Argument for &mut Context {
+    type Wire = *mut Context;
+
+    #[inline(always)]
+    fn send(self) -> Self::Wire {
+        self
+    }
+
+    #[inline(always)]
+    unsafe fn receive(wire: Self::Wire) -> Option<Self> {
+        black_box(wire);
+        // SAFETY: It is the context that was sent, and the caller is waiting.
+        CONTEXT.get_ptr_mut(0).map(|cx| unsafe { &mut *cx })
+    }
+}
+
+impl Argument for &Context {
+    type Wire = *const Context;
+
+    #[inline(always)]
+    fn send(self) -> Self::Wire {
+        self
+    }
+
+    #[inline(always)]
+    unsafe fn receive(wire: Self::Wire) -> Option<Self> {
+        black_box(wire);
+        CONTEXT.get(0)
     }
 }

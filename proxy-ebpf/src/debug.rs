@@ -7,7 +7,7 @@ use aya_log_ebpf::{
 };
 use proxy_common::counter::Counter;
 
-use crate::context::Context;
+use crate::{context::Context, global::global};
 
 const NAME_LENGTH: usize = 24;
 
@@ -38,37 +38,39 @@ fn name(reason: Counter) -> &'static str {
 
 #[inline(always)]
 pub fn opened(cx: &Context) {
-    #[inline(never)]
-    fn log(cx: &Context) {
-        debug!(
-            cx,
-            "opened [{:i}]:{} to backend [{:i}]:{}",
-            cx.key.source.octets,
-            cx.key.source_port,
-            cx.draft.backend.octets,
-            cx.draft.backend_port,
-        );
-    }
+    global!(
+        fn log_opened(cx: &Context) {
+            debug!(
+                cx,
+                "opened [{:i}]:{} to backend [{:i}]:{}",
+                cx.key.source.octets,
+                cx.key.source_port,
+                cx.draft.backend.octets,
+                cx.draft.backend_port,
+            );
+        }
+    );
     if level_enabled(Level::Debug) {
-        log(cx);
+        log_opened(cx);
     }
 }
 
 #[inline(always)]
 pub fn stopped(cx: &Context, reason: Counter) {
-    #[inline(never)]
-    fn log(cx: &Context, reason: Counter) {
-        debug!(
-            cx,
-            "stopped [{:i}]:{} to [{:i}]:{}: {}",
-            cx.packet.tuple.source.octets,
-            cx.packet.tuple.source_port,
-            cx.packet.tuple.destination.octets,
-            cx.packet.tuple.destination_port,
-            name(reason),
-        );
-    }
+    global!(
+        fn log_stopped(cx: &Context, reason: Counter) {
+            debug!(
+                cx,
+                "stopped [{:i}]:{} to [{:i}]:{}: {}",
+                cx.packet.tuple.source.octets,
+                cx.packet.tuple.source_port,
+                cx.packet.tuple.destination.octets,
+                cx.packet.tuple.destination_port,
+                name(reason),
+            );
+        }
+    );
     if level_enabled(Level::Debug) {
-        log(cx, reason);
+        log_stopped(cx, reason);
     }
 }

@@ -1,6 +1,6 @@
 //! Carries out a decision: rewrites the packet, and sends it on its way.
 
-use aya_ebpf::bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC};
+use aya_ebpf::bindings::{TC_ACT_SHOT, TC_ACT_STOLEN, TC_ACT_UNSPEC};
 use proxy_common::{
     counter::{Counter, Outcome},
     node::LOOPBACK,
@@ -11,10 +11,12 @@ use crate::{
     context::Context,
     debug,
     frame::Frame as _,
+    global::{global, scalar},
     headers::Ethernet,
     maps::count,
     rewrite,
     skb::{self, Skb, Tag},
+    split, watch, wrapper,
 };
 
 /// Lets the hook's next program see the packet. `TC_ACT_OK` would end the chain.
@@ -26,11 +28,15 @@ pub enum Hook {
     Egress,
 }
 
-/// All but the first and the last give the packet the context's translated tuple.
+scalar!(Hook, |hook| hook as u32, |wire| match wire {
+    0 => Self::Ingress,
+    _ => Self::Egress,
+});
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Exit {
     Untouched,
-    /// Goes on the way it was going.
+    /// Gets the context's translated tuple, as the next four do, and goes on the way it was going.
     Onward,
     /// Leaves by the context's hop, with its link addresses.
     Hop,
@@ -39,33 +45,81 @@ pub enum Exit {
     Neighbour,
     /// Goes to the host's own sockets, past the check of its source's route.
     Host,
+    /// Leaves by the hop's device, in fragments.
+    Split,
+    /// Gets a wrapper with the translated tuple and the context's label, and leaves as by `Hop`.
+    WrappedByHop,
+    WrappedToNeighbour,
+    /// Was meant for these programs, and has been read.
+    Spent,
     /// Is dropped or refused, as the counter says.
     Stop(Counter),
 }
 
-#[inline(always)]
-pub fn take(skb: Skb, cx: &mut Context, exit: Exit, hook: Hook) -> i32 {
-    let verdict = match exit {
-        Exit::Untouched => return NEXT,
-        Exit::Stop(reason) => return stop(skb, cx, reason, hook),
-        _ => translate_and_send(skb, cx, exit, hook),
-    };
-    verdict.unwrap_or_else(|| {
-        count(Counter::RewriteFailed);
-        TC_ACT_SHOT
-    })
-}
+scalar!(
+    Exit,
+    |exit| match exit {
+        Self::Untouched => 0,
+        Self::Onward => 1,
+        Self::Hop => 2,
+        Self::Neighbour => 3,
+        Self::Host => 4,
+        Self::Split => 5,
+        Self::WrappedByHop => 6,
+        Self::WrappedToNeighbour => 7,
+        Self::Spent => 8,
+        Self::Stop(reason) => 9 + reason as u32,
+    },
+    |wire| match wire {
+        0 => Self::Untouched,
+        1 => Self::Onward,
+        2 => Self::Hop,
+        3 => Self::Neighbour,
+        4 => Self::Host,
+        5 => Self::Split,
+        6 => Self::WrappedByHop,
+        7 => Self::WrappedToNeighbour,
+        8 => Self::Spent,
+        _ => Self::Stop(Counter::from_index(wire - 9).unwrap_or(Counter::LostRace)),
+    }
+);
 
 #[inline(always)]
-fn translate_and_send(skb: Skb, cx: &Context, exit: Exit, hook: Hook) -> Option<i32> {
-    let is_shortcut = hook == Hook::Ingress && matches!(exit, Exit::Hop | Exit::Neighbour);
-    if is_shortcut {
-        count(Counter::ShortcutTc);
+pub fn take(skb: Skb, cx: &mut Context, exit: Exit, hook: Hook) -> i32 {
+    let changed = match exit {
+        Exit::Untouched => return NEXT,
+        Exit::Onward if cx.translated == cx.packet.tuple => return NEXT,
+        Exit::Spent => return TC_ACT_STOLEN,
+        Exit::Stop(reason) => return stop(skb, cx, reason, hook),
+        Exit::WrappedByHop | Exit::WrappedToNeighbour => wrap(skb, cx),
+        Exit::Hop | Exit::Neighbour if hook == Hook::Ingress => {
+            count(Counter::ShortcutTc);
+            skb.set_mark(cx.hop.mark);
+            skb.set_priority(cx.hop.priority);
+            rewrite::packet(skb, cx, true)
+        }
+        _ => rewrite::packet(skb, cx, false),
+    };
+    if changed.is_some()
+        && let Some(verdict) = send(skb, cx, exit, hook)
+    {
+        return verdict;
     }
-    if exit == Exit::Onward && cx.translated == cx.packet.tuple {
-        return Some(NEXT);
+    count(Counter::RewriteFailed);
+    TC_ACT_SHOT
+}
+
+global!(
+    fn wrap(skb: Skb, cx: &Context) -> Option<()> {
+        count(Counter::Relayed);
+        let ip = &cx.packet.ip;
+        skb.make_room_for_tunnel(wrapper::length(ip), ip.is_v4)?;
+        wrapper::write(skb, ip, &cx.translated, &cx.label)
     }
-    rewrite::packet(skb, &cx.packet, &cx.translated, is_shortcut)?;
+);
+
+#[inline(always)]
+fn send(skb: Skb, cx: &Context, exit: Exit, hook: Hook) -> Option<i32> {
     if exit == Exit::Onward {
         // A device stacked on another hands the packet to a second egress hook.
         if hook == Hook::Egress {
@@ -73,38 +127,43 @@ fn translate_and_send(skb: Skb, cx: &Context, exit: Exit, hook: Hook) -> Option<
         }
         return Some(NEXT);
     }
-
     ensure_ethernet(skb, cx)?;
     skb.tag(Tag::Translated);
     Some(match (exit, hook) {
-        (Exit::Host, Hook::Ingress) => into_host(skb),
-        (Exit::Host, Hook::Egress) => back_to_host(skb),
-        (Exit::Hop, _) => {
+        (Exit::Hop | Exit::WrappedByHop, _) => {
             skb.with(0, |header: &mut Ethernet| header.set_macs(cx.hop.macs))?;
             skb::send(cx.hop.to)
         }
+        (Exit::Host, Hook::Ingress) => into_host(skb),
+        (Exit::Host, Hook::Egress) => back_to_host(skb),
+        (Exit::Split, _) => split::send(skb, cx).map(|()| TC_ACT_STOLEN)?,
         _ => skb::send_to_neighbour(cx.hop.to),
     })
 }
 
-#[inline(always)]
-fn stop(skb: Skb, cx: &mut Context, reason: Counter, hook: Hook) -> i32 {
-    count(reason);
-    debug::stopped(cx, reason);
-    if reason.outcome() != Outcome::Refused || answer::refuse(skb, cx, reason).is_none() {
-        return TC_ACT_SHOT;
+global!(
+    fn stop(skb: Skb, cx: &mut Context, reason: Counter, hook: Hook) -> i32 {
+        count(reason);
+        debug::stopped(cx, reason);
+        watch::stopped(cx, reason);
+        if reason.outcome() != Outcome::Refused || answer::refuse(skb, cx, reason).is_none() {
+            return TC_ACT_SHOT;
+        }
+        if hook == Hook::Egress {
+            return ensure_ethernet(skb, cx).map_or(TC_ACT_SHOT, |()| back_to_host(skb));
+        }
+        skb.tag(Tag::Translated);
+        // A wrapped packet came from another node, which is not the way to its client.
+        if cx.was_wrapped {
+            return ensure_ethernet(skb, cx)
+                .map_or(TC_ACT_SHOT, |()| skb::send_to_neighbour(skb.device()));
+        }
+        if cx.packet.ip.offset != 0 {
+            skb.with(0, Ethernet::turn_around);
+        }
+        skb::send(skb.device())
     }
-    if hook == Hook::Egress {
-        return ensure_ethernet(skb, cx).map_or(TC_ACT_SHOT, |()| back_to_host(skb));
-    }
-    if cx.packet.ip.offset != 0 {
-        skb.with(0, |header: &mut Ethernet| {
-            (header.source, header.destination) = (header.destination, header.source);
-        });
-    }
-    skb.tag(Tag::Translated);
-    skb::send(skb.device())
-}
+);
 
 /// Every redirect but a plain one to a device of the same kind needs the header.
 #[inline(always)]

@@ -4,17 +4,20 @@ use proxy_common::{
     counter::Counter,
     flow::{Direction, Flow, Mode, Phase},
     net::Protocol,
-    node::{FastPath, LOOPBACK},
-    service::{EndpointState, ServiceId, Treatment},
+    node::LOOPBACK,
+    service::ServiceId,
+    watch::Happening,
 };
 
 use crate::{
-    balance, claims,
+    algorithms, balance, claims,
     context::Context,
     debug,
+    global::global,
     maps::{FLOWS, count},
     parse::Kind,
     route::routed_as,
+    watch,
 };
 
 /// The flow that this packet continues from its client, if it has one that still stands. The
@@ -42,33 +45,55 @@ pub fn from_backend(cx: &mut Context) -> Option<&'static mut Flow> {
     Some(flow)
 }
 
-/// Ends a flow that must not go on, so that the packet opens another. Gives whether it stands.
-#[inline(never)]
-fn recheck(cx: &Context, flow: &mut Flow, device: u32) -> bool {
-    if cx.packet.kind != Kind::Transport {
-        return true;
+global!(
+    /// Ends a flow that must not go on, so that the packet opens another. Gives whether it stands.
+    fn recheck(cx: &Context, flow: &mut Flow, device: u32) -> bool {
+        if cx.packet.kind != Kind::Transport {
+            return true;
+        }
+        let protocol = cx.key.protocol;
+        // Only a packet that could open a flow picks again, so established connections drain.
+        let may_move = cx.packet.can_open();
+        let is_over = flow.is_expired(protocol, cx.now, &cx.settings.timeouts)
+            || may_move && flow.phase(protocol) == Phase::Closed;
+        let is_astray = !is_over && may_move && !leads_to_a_serving_backend(cx, flow);
+        if is_astray {
+            count(Counter::FlowsHealed);
+            watch::flow(cx, flow, Happening::HEALED);
+        }
+        let has_its_tuples = || flow.mode.contains(Mode::CONFIRMED) || claims::renew(cx, flow);
+        if is_over || is_astray || !has_its_tuples() {
+            end(cx, flow);
+            return false;
+        }
+        // An epoch can pass between a datagram's fragments. The next first fragment does the check.
+        if may_move || protocol != Protocol::UDP {
+            flow.forward.mark_checked(cx.now, &cx.settings);
+            flow.client_device = routed_as(device);
+        }
+        true
     }
-    let protocol = cx.key.protocol;
-    // Only a packet that could open a flow picks again, so established connections drain.
-    let may_move = cx.packet.can_open();
-    let is_over = flow.is_expired(protocol, cx.now, &cx.settings.timeouts)
-        || may_move && flow.phase(protocol) == Phase::Closed;
-    let is_astray = !is_over && may_move && !leads_to_a_serving_backend(cx, flow);
-    if is_astray {
-        count(Counter::FlowsHealed);
-    }
-    let has_its_tuples = || flow.mode.contains(Mode::CONFIRMED) || claims::renew(cx, flow);
-    if is_over || is_astray || !has_its_tuples() {
+);
+
+global!(
+    /// Removes the flow with the context's key.
+    pub fn end(cx: &Context, flow: &mut Flow) {
+        algorithms::count_out(flow);
         FLOWS.remove(&cx.key);
         claims::give_up(cx, flow);
-        return false;
     }
-    // An epoch can pass between a datagram's fragments. The next first fragment does the check.
-    if may_move || protocol != Protocol::UDP {
-        flow.forward.mark_checked(cx.now, &cx.settings);
-        flow.client_device = routed_as(device);
+);
+
+/// At egress, for a packet that still has a frontend's address: if it was left to conntrack, that
+/// has forgotten it, and the flow must start over.
+#[inline(always)]
+pub fn disown(cx: &mut Context) {
+    cx.key = cx.packet.tuple;
+    if let Some(flow) = FLOWS.find(&cx.key)
+        && flow.mode.contains(Mode::INHERITED)
+    {
+        end(cx, flow);
     }
-    true
 }
 
 /// For a flow that is no Service's: whether its destination is still no frontend.
@@ -87,71 +112,81 @@ fn leads_to_a_serving_backend(cx: &Context, flow: &mut Flow) -> bool {
     serves
 }
 
-/// Opens a flow for this packet, with `device` as in [`from_client`].
+/// Opens the flow that the packet was admitted for, with `device` as in [`from_client`]. If another
+/// CPU has just opened it, that record stands and serves this packet too.
 ///
 /// With [`ServiceId::NONE`] the flow keeps its destination. It is recorded so that a Service's flow
 /// to the same backend cannot take its tuple, or so that it gets another port if one already has.
-#[inline(never)]
-pub fn open(
-    cx: &mut Context,
-    service: ServiceId,
-    treatment: Treatment,
-    device: u32,
-) -> Result<(), Counter> {
-    cx.key = cx.packet.tuple;
-    cx.draft = Flow::default();
-    cx.draft.backend = cx.key.destination;
-    cx.draft.backend_port = cx.key.destination_port;
-    cx.draft.mode.set(Mode::FROM_HOST, device == LOOPBACK);
-    if service != ServiceId::NONE {
-        balance::choose(cx, service, treatment)?;
-        cx.draft.mode |= mode(cx, service, treatment);
-    }
-
-    let flow = &mut cx.draft;
-    flow.service = service;
-    flow.opened_at = cx.now;
-    flow.client_device = routed_as(device);
-    flow.seed = balance::random();
-    flow.forward.seen_at = cx.now;
-    flow.forward.mark_checked(cx.now, &cx.settings);
-    flow.reply = flow.forward;
-
-    let port = claims::free_port(cx, &cx.draft, &cx.key.source, cx.key.source_port);
-    if port == 0 {
-        return Err(Counter::PortsExhausted);
-    }
-    cx.draft.inner_port = port;
-    cx.draft.outer_port = port;
-    cx.draft.outer_source = cx.key.source;
-
-    // If another CPU has just opened this flow, its record stands and serves this packet too.
-    if FLOWS.add(&cx.key, &cx.draft) && service != ServiceId::NONE {
-        count(Counter::FlowsOpened);
-        debug::opened(cx);
-    }
-    Ok(())
-}
-
 #[inline(always)]
-fn mode(cx: &Context, service: ServiceId, treatment: Treatment) -> Mode {
-    // A pod that is its own backend would take the packet for one of its own.
-    let is_hairpin = cx.draft.backend == cx.key.source;
-    let masquerade = is_hairpin || treatment.contains(Treatment::MASQUERADE);
-
-    // A shortcut skips the CNI's masquerade too, so it is only for flows that can do without.
-    let shortcut = cx.settings.fast_path == FastPath::ALL
-        && !cx.draft.mode.contains(Mode::FROM_HOST)
-        && cx.packet.is_plain()
-        && (masquerade
-            || balance::state_of(service, &cx.draft.backend(&cx.key))
-                .contains(EndpointState::ON_POD_NETWORK));
-
-    let mut mode = Mode::empty();
-    mode.set(Mode::TO_MASQUERADE, masquerade);
-    mode.set(Mode::SHORTCUT, shortcut);
-    mode
+pub fn open(cx: &mut Context, device: u32) -> Result<&'static mut Flow, Counter> {
+    draft(cx, device)?;
+    file(cx)?;
+    let flow = FLOWS
+        .find_new(&cx.key)
+        .filter(|flow| comes_by(flow, device));
+    flow.ok_or(Counter::LostRace)
 }
+
+global!(
+    /// Gives the draft its backend, and its way there.
+    fn draft(cx: &mut Context, device: u32) -> Result<(), Counter> {
+        cx.key = cx.packet.tuple;
+        let (key, service, flow) = (&cx.key, cx.draft.service, &mut cx.draft);
+        *flow = Flow::default();
+        flow.service = service;
+        flow.outer_source = key.source;
+        flow.mode.set(Mode::FROM_HOST, device == LOOPBACK);
+        flow.opened_at = cx.now;
+        flow.client_device = routed_as(device);
+        flow.seed = balance::random();
+        for leg in [&mut flow.forward, &mut flow.reply] {
+            leg.seen_at = cx.now;
+            leg.mark_checked(cx.now, &cx.settings);
+        }
+        if service == ServiceId::NONE {
+            flow.set_backend(&key.to());
+            return Ok(());
+        }
+        if cx.was_wrapped {
+            flow.set_backend(&cx.label.backend(key.protocol));
+            flow.mode.insert(Mode::UNWRAPPED);
+        } else {
+            balance::choose::<true>(key, cx.treatment, cx.now, flow)?;
+        }
+        let plain_from = cx.packet.is_plain().then_some(device);
+        balance::route(key, cx.treatment, &cx.settings, plain_from, flow);
+        Ok(())
+    }
+);
+
+global!(
+    /// Claims the draft's tuple, and adds its record.
+    fn file(cx: &mut Context) -> Result<(), Counter> {
+        let mut port = cx.key.source_port;
+        if !cx.draft.mode.contains(Mode::RELAYED) {
+            port = claims::free_port(cx, &cx.draft, &cx.key.source, port);
+            if port == 0 {
+                return Err(Counter::PortsExhausted);
+            }
+        }
+        cx.draft.inner_port = port;
+        cx.draft.outer_port = port;
+        if FLOWS.add(&cx.key, &cx.draft) && cx.draft.service != ServiceId::NONE {
+            count(Counter::FlowsOpened);
+            algorithms::count_in(&cx.draft);
+            debug::opened(cx);
+            watch::flow(cx, &cx.draft, Happening::OPENED);
+        }
+        Ok(())
+    }
+);
+
+global!(
+    /// A call of its own, since the compiler copies by way of the stack.
+    pub fn copy_to_draft(cx: &mut Context, flow: &Flow) {
+        cx.draft = *flow;
+    }
+);
 
 /// Why this packet found no flow. One that was being confirmed just then must not be reset.
 #[inline(always)]
@@ -160,13 +195,6 @@ pub fn why_unknown(cx: &Context) -> Counter {
         Some(_) => Counter::LostRace,
         None => Counter::UnknownConnection,
     }
-}
-
-/// The flow that [`open`] has just made, or the one that was there first.
-#[inline(always)]
-pub fn opened(cx: &Context, device: u32) -> Result<&'static mut Flow, Counter> {
-    let flow = FLOWS.find(&cx.key).filter(|flow| comes_by(flow, device));
-    flow.ok_or(Counter::LostRace)
 }
 
 /// A packet from elsewhere that bears the host's address is none of the host's.
@@ -183,31 +211,40 @@ pub fn track(cx: &mut Context, flow: &mut Flow, direction: Direction) -> Result<
         return Ok(());
     }
     flow.observe(direction, &cx.packet.segment, cx.now);
-    if !flow.is_misfiled(cx.key.protocol) {
-        return Ok(());
-    }
     // A flow that is no Service's does without a place.
     let needs_a_place = flow.service != ServiceId::NONE;
-    if !refile(cx, flow) && needs_a_place {
+    if flow.is_unsettled(cx.key.protocol) && !settle(cx, flow) && needs_a_place {
         return Err(Counter::FlowTableFull);
     }
     Ok(())
 }
 
-#[inline(never)]
-fn refile(cx: &mut Context, flow: &Flow) -> bool {
-    cx.draft = *flow;
-    cx.draft.mode.toggle(Mode::CONFIRMED);
-    let flow = &cx.draft;
-    if !flow.mode.contains(Mode::CONFIRMED) {
-        FLOWS.release(&cx.key, flow);
-        return claims::refile(cx, flow, false);
+global!(
+    /// Does what the flow's phase calls for. Fails if there is no room to confirm it.
+    pub fn settle(cx: &mut Context, flow: &mut Flow) -> bool {
+        if flow.phase(cx.key.protocol) == Phase::Closed {
+            algorithms::count_out(flow);
+        }
+        if !flow.is_misfiled(cx.key.protocol) {
+            return true;
+        }
+        copy_to_draft(cx, flow);
+        cx.draft.mode.toggle(Mode::CONFIRMED);
+        let flow = &cx.draft;
+        if !flow.mode.contains(Mode::CONFIRMED) {
+            FLOWS.release(&cx.key, flow);
+            claims::release(cx, flow);
+            watch::flow(cx, flow, Happening::CLOSED);
+            return true;
+        }
+        // Claims first: a confirmed flow must never have one that can be evicted.
+        let confirmed =
+            claims::renew(cx, flow) && claims::confirm(cx, flow) && FLOWS.confirm(&cx.key, flow);
+        if confirmed {
+            watch::flow(cx, flow, Happening::CONFIRMED);
+        } else if claims::renew(cx, flow) {
+            claims::release(cx, flow);
+        }
+        confirmed
     }
-    // Claims first: a confirmed flow must never have one that can be evicted.
-    let confirmed =
-        claims::renew(cx, flow) && claims::refile(cx, flow, true) && FLOWS.confirm(&cx.key, flow);
-    if !confirmed && claims::renew(cx, flow) {
-        claims::refile(cx, flow, false);
-    }
-    confirmed
-}
+);

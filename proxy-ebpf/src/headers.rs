@@ -86,6 +86,10 @@ impl Ethernet {
         ethertype == Self::IPV4 || ethertype == Self::IPV6
     }
 
+    pub fn turn_around(&mut self) {
+        (self.source, self.destination) = (self.destination, self.source);
+    }
+
     pub fn set_macs(&mut self, macs: [u16; 6]) {
         [self.destination, self.source] = cast(macs);
     }

@@ -2,13 +2,17 @@
 //!
 //! Three limits of BPF shape this crate. A function that is not inlined returns one scalar at
 //! most. All frames share 512 bytes of stack. And the verifier walks a function once for each
-//! place that calls it, so the large ones are called from few places.
+//! place that calls it, so all but the hot path is in [global](global) functions.
 
 #![no_std]
 #![no_main]
+#![feature(core_intrinsics)]
+#![expect(internal_features, reason = "the only atomic addition that BPF has")]
 #![warn(clippy::indexing_slicing, clippy::unwrap_used, clippy::expect_used)]
 #![expect(clippy::inline_always, reason = "BPF cannot return a pair from a call")]
 
+mod admit;
+mod algorithms;
 mod answer;
 mod balance;
 mod claims;
@@ -16,21 +20,29 @@ mod context;
 mod debug;
 mod egress;
 mod exit;
+mod explain;
 mod flows;
 mod fragments;
 mod frame;
+mod global;
 mod headers;
+mod host;
 mod ingress;
 mod maps;
 mod parse;
+mod relay;
 mod repeat;
 mod rewrite;
 mod route;
+mod shortcut;
 mod skb;
+mod split;
+mod watch;
+mod wrapper;
 mod xdp;
 
 use aya_ebpf::{
-    bindings::xdp_action::XDP_PASS,
+    bindings::{TC_ACT_OK, TC_ACT_SHOT, xdp_action::XDP_PASS},
     macros::{classifier, xdp},
     programs::{TcContext, XdpContext},
 };
@@ -44,62 +56,68 @@ use crate::{
 
 #[classifier]
 fn sluice_in(tc: TcContext) -> i32 {
-    on_ingress(Skb::from(tc), Ethernet::LENGTH)
+    on_ingress(Skb::from(tc), Ethernet::LENGTH).unwrap_or(NEXT)
 }
 
 #[classifier]
 fn sluice_out(tc: TcContext) -> i32 {
-    on_egress(Skb::from(tc), Ethernet::LENGTH)
+    on_egress(Skb::from(tc), Ethernet::LENGTH).unwrap_or(NEXT)
 }
 
 /// For devices with no link header, such as WireGuard, tun and IPIP.
 #[classifier]
 fn sluice_in_l3(tc: TcContext) -> i32 {
-    on_ingress(Skb::from(tc), 0)
+    on_ingress(Skb::from(tc), 0).unwrap_or(NEXT)
 }
 
 #[classifier]
 fn sluice_out_l3(tc: TcContext) -> i32 {
-    on_egress(Skb::from(tc), 0)
+    on_egress(Skb::from(tc), 0).unwrap_or(NEXT)
 }
 
-/// The loopback device's ingress: the second half of [`exit::Exit::Host`].
+/// The loopback device's ingress: the second half of [`exit::Exit::Host`] and of a split.
 #[classifier]
 fn sluice_lo(tc: TcContext) -> i32 {
     let skb = Skb::from(tc);
     if skb.take_tag(Tag::ForHost) {
         exit::into_host(skb)
+    } else if skb.take_tag(Tag::Piece) {
+        split::send_piece(skb)
     } else {
         NEXT
     }
 }
 
+/// Never attached: `sluice explain` runs it on a frame that holds its question.
+#[classifier]
+fn sluice_explain(tc: TcContext) -> i32 {
+    explain::run(Skb::from(tc)).map_or(TC_ACT_SHOT, |()| TC_ACT_OK)
+}
+
 #[xdp(frags)]
 fn sluice_xdp(xdp: XdpContext) -> u32 {
-    Context::with(|cx| xdp::shortcut(xdp.into(), cx)).unwrap_or(XDP_PASS)
+    Context::take()
+        .and_then(|cx| xdp::shortcut(xdp.into(), cx))
+        .unwrap_or(XDP_PASS)
 }
 
 #[inline(always)]
-fn on_ingress(skb: Skb, link_header: u16) -> i32 {
-    Context::with(|cx| {
-        parse::skb(skb, link_header, &mut cx.packet)?;
-        let (Ok(exit) | Err(exit)) = ingress::decide(skb, cx);
-        Some(exit::take(skb, cx, exit, Hook::Ingress))
-    })
-    .unwrap_or(NEXT)
+fn on_ingress(skb: Skb, link_header: u16) -> Option<i32> {
+    let cx = Context::take()?;
+    parse::skb(skb, cx, link_header)?;
+    let (Ok(exit) | Err(exit)) = ingress::decide(skb, cx);
+    Some(exit::take(skb, cx, exit, Hook::Ingress))
 }
 
 #[inline(always)]
-fn on_egress(skb: Skb, link_header: u16) -> i32 {
+fn on_egress(skb: Skb, link_header: u16) -> Option<i32> {
     if skb.take_tag(Tag::Translated) {
-        return NEXT;
+        return None;
     }
-    Context::with(|cx| {
-        parse::skb(skb, link_header, &mut cx.packet)?;
-        let (Ok(exit) | Err(exit)) = egress::decide(skb, cx);
-        Some(exit::take(skb, cx, exit, Hook::Egress))
-    })
-    .unwrap_or(NEXT)
+    let cx = Context::take()?;
+    parse::skb(skb, cx, link_header)?;
+    let (Ok(exit) | Err(exit)) = egress::decide(skb, cx);
+    Some(exit::take(skb, cx, exit, Hook::Egress))
 }
 
 /// The kernel offers its FIB only to programs under a GPL-compatible licence.

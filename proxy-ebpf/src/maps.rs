@@ -1,5 +1,7 @@
 //! Every map, and safe access to them. The agent pins each under its name here.
 
+use core::intrinsics::{AtomicOrdering, atomic_xadd};
+
 use aya_ebpf::{
     bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_NOEXIST},
     btf_maps::{
@@ -13,7 +15,7 @@ use proxy_common::{
     counter::{self, Counter},
     flow::{Claim, Flow},
     net::{Address, Datagram, DatagramKey, Protocol, Socket, Tuple},
-    node::{AddressRole, Attachment, Device, Settings},
+    node::{AddressRole, Attachment, Device, DeviceRole, Settings},
     service::{Affinity, EndpointState, Frontend, Member, Service, ServiceId, ServiceName, Slot},
     watch::{Event, Lease, Tally},
 };
@@ -131,15 +133,35 @@ pub fn role_of(address: &Address) -> AddressRole {
 }
 
 #[inline(always)]
+pub fn role_of_device(device: u32) -> DeviceRole {
+    DEVICES
+        .find(&device)
+        .map(|found| found.role)
+        .unwrap_or_default()
+}
+
+#[inline(always)]
 pub fn count(counter: Counter) {
+    count_many(counter, 1);
+}
+
+#[inline(always)]
+pub fn count_many(counter: Counter, packets: u64) {
     if let Some(count) = value(COUNTERS.get_ptr_mut(counter as u32)) {
-        *count += 1;
+        *count += packets;
     }
+}
+
+/// Adds to a number that CPUs share, and gives what it was before.
+#[inline(always)]
+pub fn fetch_add(shared: &mut u32, more: u32) -> u32 {
+    // SAFETY: A reference is valid and aligned. `AtomicU32` has no `fetch_add` on this target.
+    unsafe { atomic_xadd::<_, _, { AtomicOrdering::SeqCst }>(shared, more) }
 }
 
 /// What a lookup found, as a reference that is good until the program returns.
 #[inline(always)]
-fn value<V: Pod>(found: Option<*mut V>) -> Option<&'static mut V> {
+pub fn value<V: Pod>(found: Option<*mut V>) -> Option<&'static mut V> {
     // SAFETY: The kernel keeps a value's memory, aligned and of its type, for the rest of this
     // run, and no reference outlives a run. Another CPU may write it meanwhile, or even delete the
     // entry and have the memory used for another. But `V` is valid with any bits,
@@ -147,21 +169,26 @@ fn value<V: Pod>(found: Option<*mut V>) -> Option<&'static mut V> {
     found.map(|pointer| unsafe { &mut *pointer })
 }
 
-pub trait Find<K, V> {
-    fn find(&self, key: &K) -> Option<&'static V>;
+pub trait Find<K, V: 'static> {
+    fn find_mut(&self, key: &K) -> Option<&'static mut V>;
+
+    #[inline(always)]
+    fn find(&self, key: &K) -> Option<&'static V> {
+        self.find_mut(key).map(|found| &*found)
+    }
 }
 
 impl<K, V: Pod, const MAX: usize> Find<K, V> for Sparse<K, V, MAX> {
     #[inline(always)]
-    fn find(&self, key: &K) -> Option<&'static V> {
-        value(self.get_ptr_mut(key)).map(|found| &*found)
+    fn find_mut(&self, key: &K) -> Option<&'static mut V> {
+        value(self.get_ptr_mut(key))
     }
 }
 
 impl<K, V: Pod, const MAX: usize> Find<K, V> for LruHashMap<K, V, MAX> {
     #[inline(always)]
-    fn find(&self, key: &K) -> Option<&'static V> {
-        value(self.get_ptr_mut(key)).map(|found| &*found)
+    fn find_mut(&self, key: &K) -> Option<&'static mut V> {
+        value(self.get_ptr_mut(key))
     }
 }
 
@@ -179,6 +206,13 @@ impl<V: Pod> Tiers<V> {
     pub fn find(&self, key: &Tuple) -> Option<&'static mut V> {
         let confirmed = self.confirmed.get_ptr_mut(key);
         value(confirmed.or_else(|| self.tentative.get_ptr_mut(key)))
+    }
+
+    /// As [`Tiers::find`], for an entry that has just been added.
+    #[inline(always)]
+    pub fn find_new(&self, key: &Tuple) -> Option<&'static mut V> {
+        let tentative = self.tentative.get_ptr_mut(key);
+        value(tentative.or_else(|| self.confirmed.get_ptr_mut(key)))
     }
 
     /// As [`Tiers::find`], for the hot path. UDP that is never answered, such as logs and metrics,

@@ -6,8 +6,10 @@ use proxy_common::{
 };
 
 use crate::{
+    context::Context,
     fragments,
     frame::{Frame, LAST_OFFSET},
+    global::global,
     headers::{
         Be16, Ethernet, Extension, Header as _, ICMP, ICMPV6, Icmp, Ipv4, Ipv6, Ports, Sctp, Tcp,
         Udp, join, v6_address,
@@ -15,6 +17,7 @@ use crate::{
     skb::Skb,
 };
 
+const DSCP: u8 = 0xfc;
 const MOST_EXTENSION_HEADERS: usize = 4;
 /// Leaves room for one more header within reach.
 const LAST_TRANSPORT_OFFSET: u16 = LAST_OFFSET - 128;
@@ -51,6 +54,8 @@ pub struct Ip {
     pub payload_offset: u16,
     pub protocol: Protocol,
     pub hop_limit: u8,
+    /// DSCP, at its place in the header's byte.
+    pub class: u8,
     pub part: Part,
     pub is_v4: bool,
 }
@@ -99,6 +104,12 @@ impl Packet {
         self.ip.hop_limit > 1 && self.wire_length <= hop.mtu.into()
     }
 
+    /// Whether it is a plain one that neither opens nor ends a connection.
+    pub fn is_ordinary(&self) -> bool {
+        let telling = Control::SYN | Control::FIN | Control::RST;
+        self.kind == Kind::Transport && self.is_plain() && !self.segment.control.intersects(telling)
+    }
+
     /// Whether it has nothing that a router would have to look into.
     pub fn is_plain(&self) -> bool {
         self.ip.part == Part::Whole && self.ip.header_length() == self.ip.basic_header_length()
@@ -106,60 +117,107 @@ impl Packet {
 }
 
 #[inline(always)]
-pub fn skb(skb: Skb, link_header: u16, packet: &mut Packet) -> Option<()> {
+pub fn skb(skb: Skb, cx: &mut Context, link_header: u16) -> Option<()> {
     if skb.is_for_a_vlan() || !Ethernet::carries_ip(skb.ethertype()) {
         return None;
     }
-    // Headers are nearly always within reach, and pulling for nothing would copy payload.
-    if headers(skb, skb.ethertype(), link_header, packet).is_none() || packet.kind == Kind::Error {
-        pulled_headers(skb, link_header, packet)?;
+    if usual(skb, skb.ethertype(), link_header, &mut cx.packet).is_none() {
+        return thoroughly(skb, cx, link_header);
     }
+    note_segments(skb, &mut cx.packet);
+    Some(())
+}
+
+/// Reads whole TCP and UDP with no IP options, whose headers all lie at fixed offsets.
+#[inline(always)]
+pub fn usual<F: Frame>(frame: F, ethertype: Be16, offset: u16, packet: &mut Packet) -> Option<()> {
+    let ip = &mut packet.ip;
+    ip.is_v4 = ethertype == Ethernet::IPV4;
+    ip.offset = offset;
+    let header_length = if ip.is_v4 {
+        frame.with(offset, |header| read_ipv4(header, ip))??;
+        Ipv4::LENGTH
+    } else {
+        frame.with(offset, |header| read_ipv6(header, ip))??;
+        Ipv6::LENGTH
+    };
+    if ip.payload_offset != offset + header_length
+        || ip.part != Part::Whole
+        || !matches!(ip.protocol, Protocol::TCP | Protocol::UDP)
+    {
+        return None;
+    }
+    start(frame, packet)?;
+    read_transport(frame, offset + header_length, packet)
+}
+
+global!(
+    /// Reads whatever IP packet lies at `offset`.
+    pub fn thoroughly(skb: Skb, cx: &mut Context, offset: u16) -> Option<()> {
+        // Headers are nearly always within reach, and pulling for nothing would copy payload.
+        if headers(skb, cx, offset).is_none() || cx.packet.kind == Kind::Error {
+            skb.pull(LAST_OFFSET)?;
+            headers(skb, cx, offset)?;
+        }
+        note_segments(skb, &mut cx.packet);
+        if cx.packet.ip.part != Part::Whole {
+            fragments::follow(cx);
+        }
+        Some(())
+    }
+);
+
+#[inline(always)]
+fn note_segments(skb: Skb, packet: &mut Packet) {
     if skb.segment_size() != 0 {
         let headers = packet.ip.header_length() + packet.transport_header_length;
         packet.wire_length = u32::from(headers) + skb.segment_size();
     }
-    if packet.ip.part != Part::Whole {
-        fragments::follow(packet);
+}
+
+global!(
+    fn headers(skb: Skb, cx: &mut Context, offset: u16) -> Option<()> {
+        let (packet, is_v4) = (&mut cx.packet, skb.ethertype() == Ethernet::IPV4);
+        read_ip(skb, is_v4, offset, &mut packet.ip)?;
+        payload(skb, cx)
     }
-    Some(())
-}
+);
 
-#[inline(never)]
-fn pulled_headers(skb: Skb, link_header: u16, packet: &mut Packet) -> Option<()> {
-    skb.pull(skb.length().min(LAST_OFFSET.into()))?;
-    headers(skb, skb.ethertype(), link_header, packet)
-}
+global!(
+    fn payload(skb: Skb, cx: &mut Context) -> Option<()> {
+        start(skb, &mut cx.packet)?;
+        let ip = &cx.packet.ip;
+        if ip.part == Part::LaterFragment {
+            return Some(());
+        }
+        match ip.protocol {
+            Protocol::TCP | Protocol::UDP | Protocol::SCTP => {
+                read_transport(skb, ip.payload_offset, &mut cx.packet)
+            }
+            ICMP | ICMPV6 if (ip.protocol == ICMP) == ip.is_v4 && ip.part == Part::Whole => {
+                read_icmp(skb, &mut cx.packet)
+            }
+            _ => Some(()),
+        }
+    }
+);
 
+/// Checks the IP header's length, and fills in what follows from that header alone.
 #[inline(always)]
-pub fn headers<F: Frame>(
-    frame: F,
-    ethertype: Be16,
-    offset: u16,
-    packet: &mut Packet,
-) -> Option<()> {
-    let (ip, is_v4) = (&mut packet.ip, ethertype == Ethernet::IPV4);
-    read_ip(frame, is_v4, offset, ip)?;
+fn start<F: Frame>(frame: F, packet: &mut Packet) -> Option<()> {
+    let ip = &mut packet.ip;
     // BIG TCP leaves the length field empty.
     if ip.length <= ip.basic_header_length() && frame.is_as_long_as(u16::MAX) {
         ip.length = u16::MAX;
     }
-    if ip.length < ip.header_length() || !frame.is_as_long_as(ip.length.saturating_add(offset)) {
+    if ip.length < ip.header_length() || !frame.is_as_long_as(ip.length.saturating_add(ip.offset)) {
         return None;
     }
     packet.wire_length = ip.length.into();
     packet.segment = Segment::default();
     packet.kind = Kind::Portless;
     packet.tuple = tuple(ip, Ports::default());
-    if ip.part == Part::LaterFragment {
-        return Some(());
-    }
-    match ip.protocol {
-        Protocol::TCP | Protocol::UDP | Protocol::SCTP => read_transport(frame, packet),
-        ICMP | ICMPV6 if (ip.protocol == ICMP) == is_v4 && ip.part == Part::Whole => {
-            read_icmp(frame, packet)
-        }
-        _ => Some(()),
-    }
+    Some(())
 }
 
 #[inline(always)]
@@ -202,6 +260,7 @@ fn read_ipv4(header: &mut Ipv4, ip: &mut Ip) -> Option<()> {
     ip.payload_offset = ip.offset + u16::from(header.version_and_words & 0xf) * 4;
     ip.protocol = header.protocol;
     ip.hop_limit = header.ttl;
+    ip.class = header.tos & DSCP;
     ip.datagram_id = header.id.get().into();
     let fragment = header.fragment.get();
     ip.part = part(fragment & 0x1fff, fragment & 0x2000 != 0);
@@ -216,6 +275,7 @@ fn read_ipv6(header: &mut Ipv6, ip: &mut Ip) -> Option<()> {
     ip.payload_offset = ip.offset + Ipv6::LENGTH;
     ip.protocol = header.next_header;
     ip.hop_limit = header.hop_limit;
+    ip.class = (header.version_and_class << 4 | header.label[0] >> 4) & DSCP;
     ip.part = Part::Whole;
     // Mapped addresses have no place on the wire, and would pass for IPv4's in every map.
     let is_mapped = ip.source.is_v4() || ip.destination.is_v4();
@@ -255,8 +315,8 @@ fn skip_extensions<F: Frame>(frame: F, ip: &mut Ip) -> Option<()> {
 }
 
 #[inline(always)]
-fn read_transport<F: Frame>(frame: F, packet: &mut Packet) -> Option<()> {
-    let (offset, segment) = (packet.ip.payload_offset, &mut packet.segment);
+fn read_transport<F: Frame>(frame: F, offset: u16, packet: &mut Packet) -> Option<()> {
+    let segment = &mut packet.segment;
     let header_length = match packet.ip.protocol {
         Protocol::TCP => frame.with(offset, |tcp: &mut Tcp| {
             segment.sequence = tcp.sequence.get();

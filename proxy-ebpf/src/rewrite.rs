@@ -7,23 +7,42 @@ use proxy_common::{
 };
 
 use crate::{
+    context::Context,
     frame::{Change, Frame},
+    global::global,
     headers::{
         Be16, Header as _, ICMP_CHECKSUM_AT, Ipv4, Ipv6, Ports, Sctp, TCP_CHECKSUM_AT, Tcp,
         UDP_CHECKSUM_AT, Udp, join, v4_words, v6_words,
     },
     parse::{Ip, Kind, Packet, Part},
+    skb::Skb,
 };
 
-/// With `is_routed`, the programs stand in for the router, and the packet uses up a hop.
-#[inline(never)]
-pub fn packet<F: Frame>(frame: F, packet: &Packet, to: &Tuple, is_routed: bool) -> Option<()> {
-    match packet.kind {
-        Kind::Error => error(frame, packet, to, is_routed),
-        _ if packet.ip.protocol == Protocol::SCTP => sctp(frame, &packet.ip, to, is_routed),
-        _ => tcp_or_udp(frame, &packet.ip, to, is_routed),
+/// Gives the context's packet its translated tuple. With `is_routed`, the programs stand in for
+/// the router, and the packet uses up a hop.
+#[inline(always)]
+pub fn packet(skb: Skb, cx: &Context, is_routed: bool) -> Option<()> {
+    if cx.packet.kind == Kind::Error || cx.packet.ip.protocol == Protocol::SCTP {
+        unusual(skb, cx, is_routed)
+    } else {
+        usual(skb, cx, is_routed)
     }
 }
+
+global!(
+    fn usual(skb: Skb, cx: &Context, is_routed: bool) -> Option<()> {
+        tcp_or_udp(skb, &cx.packet.ip, &cx.translated, is_routed)
+    }
+);
+
+global!(
+    fn unusual(skb: Skb, cx: &Context, is_routed: bool) -> Option<()> {
+        match cx.packet.kind {
+            Kind::Error => error(skb, &cx.packet, &cx.translated, is_routed),
+            _ => sctp(skb, &cx.packet.ip, &cx.translated, is_routed),
+        }
+    }
+);
 
 #[inline(always)]
 pub fn tcp_or_udp<F: Frame>(frame: F, ip: &Ip, to: &Tuple, is_routed: bool) -> Option<()> {

@@ -1,6 +1,6 @@
 //! Asks the kernel's FIB where a packet would go.
 
-use core::ptr;
+use core::{hint::black_box, ptr};
 
 use aya_ebpf::{
     bindings::{
@@ -13,12 +13,14 @@ use bytemuck::cast;
 use proxy_common::{
     flow::{Hop, Standing},
     net::{Address, Protocol, Tuple},
-    node::LOOPBACK,
+    node::{DeviceRole, LOOPBACK},
 };
 
 use crate::{
+    context::Context,
+    global::global,
     headers::Be16,
-    maps::{DEVICES, Find as _},
+    maps::{DEVICES, Find as _, role_of_device},
     skb::Skb,
 };
 
@@ -33,7 +35,7 @@ pub struct Query {
     /// Going in, a packet's length. Coming out, the MTU if that was too long.
     length: u16,
     /// Going in, the device that the packet came by. Coming out, the one that it leaves by.
-    pub device: u32,
+    device: u32,
     traffic_class: u32,
     source: [u32; 4],
     destination: [u32; 4],
@@ -53,7 +55,7 @@ enum Answer {
 }
 
 impl Query {
-    #[inline(never)]
+    #[inline(always)]
     fn ask(&mut self, skb: Skb, tuple: &Tuple, from: u32, length: u16) -> Answer {
         const AF_INET: u8 = 2;
         const AF_INET6: u8 = 10;
@@ -88,32 +90,60 @@ impl Query {
             _ => Answer::NotForwarded,
         }
     }
+}
 
-    /// Whether the node itself would send `tuple` out of `device`.
-    #[inline(always)]
-    pub fn leaves_by(&mut self, skb: Skb, tuple: &Tuple, device: u32) -> bool {
-        self.ask(skb, tuple, LOOPBACK, 1) != Answer::NotForwarded && self.device == device
+global!(
+    /// Whether the node itself would send the context's translated tuple out of `device`.
+    pub fn leaves_by(skb: Skb, cx: &mut Context, device: u32) -> bool {
+        let answer = cx.query.ask(skb, &cx.translated, LOOPBACK, 1);
+        answer != Answer::NotForwarded && cx.query.device == device
     }
+);
 
-    /// Fills `hop` for packets with `tuple` that come in by `from`, if the node forwards those.
-    #[inline(never)]
-    pub fn find_hop(&mut self, skb: Skb, tuple: &Tuple, from: u32, hop: &mut Hop) -> bool {
+global!(
+    /// Sets the context's hop, for packets with its translated tuple that come in by `from`.
+    /// Fails if the node does not forward those.
+    pub fn find_hop(skb: Skb, cx: &mut Context, from: u32) -> bool {
+        let (query, tuple, hop) = (&mut cx.query, &cx.translated, &mut cx.hop);
         *hop = Hop::default();
-        hop.from = from;
         let routed_from = routed_as(from);
         // The FIB tells a route's MTU only when a packet exceeds it.
-        hop.mtu = match self.ask(skb, tuple, routed_from, u16::MAX) {
+        hop.mtu = match query.ask(skb, tuple, routed_from, u16::MAX) {
             Answer::NotForwarded => return false,
-            _ => self.length,
+            _ => query.length,
         };
-        let answer = self.ask(skb, tuple, routed_from, 1);
-        hop.to = self.device;
-        hop.macs = cast([self.next_hop_mac, self.source_mac]);
-        if answer == Answer::Resolved {
-            hop.standing = Standing::READY_FOR_XDP;
-        }
+        let answer = query.ask(skb, tuple, routed_from, 1);
+        hop.to = query.device;
+        hop.macs = cast([query.next_hop_mac, query.source_mac]);
+        hop.standing = match answer {
+            Answer::Resolved if role_of_device(hop.to).contains(DeviceRole::GUARDED_OUT) => {
+                Standing::READY
+            }
+            Answer::Resolved => Standing::READY_FOR_XDP,
+            _ => Standing::UNKNOWN,
+        };
+        enter_by(hop, from);
         answer != Answer::NotForwarded
     }
+);
+
+#[inline(always)]
+pub fn enter_by(hop: &mut Hop, device: u32) {
+    hop.from = device;
+    if hop.standing.is_ready() && role_of_device(device).contains(DeviceRole::GUARDED_IN) {
+        hop.standing = Standing::READY;
+    }
+}
+
+/// Stores a hop in a flow's record. Its standing goes last, as another CPU may be reading.
+#[inline(always)]
+pub fn publish(hop: &Hop, place: &mut Hop) {
+    place.standing = Standing::UNKNOWN;
+    *black_box(&mut *place) = Hop {
+        standing: Standing::UNKNOWN,
+        ..*hop
+    };
+    black_box(place).standing = hop.standing;
 }
 
 /// The device that routing sees in `device`'s place.

@@ -4,16 +4,20 @@ use core::{ffi::c_void, ptr};
 
 use aya_ebpf::{
     bindings::{
-        __sk_buff, BPF_F_INGRESS, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR,
-        bpf_adj_room_mode::BPF_ADJ_ROOM_MAC,
+        __sk_buff, BPF_F_ADJ_ROOM_ENCAP_L3_IPV4, BPF_F_ADJ_ROOM_ENCAP_L3_IPV6,
+        BPF_F_ADJ_ROOM_ENCAP_L4_UDP, BPF_F_ADJ_ROOM_FIXED_GSO, BPF_F_INGRESS, BPF_F_MARK_MANGLED_0,
+        BPF_F_PSEUDO_HDR,
+        bpf_adj_room_mode::{BPF_ADJ_ROOM_MAC, BPF_ADJ_ROOM_NET},
     },
     helpers,
     programs::TcContext,
 };
+use bytemuck::Pod;
 use proxy_common::checksum::Sum;
 
 use crate::{
     frame::{Change, Frame, field},
+    global::Argument,
     headers::{Be16, Ethernet, Header as _},
 };
 
@@ -29,6 +33,8 @@ pub enum Tag {
     Translated = 1,
     /// The loopback device's ingress hook is to hand this to the host.
     ForHost = 2,
+    /// That hook is to cut a fragment out of this.
+    Piece = 3,
 }
 
 const TAGGED: u32 = u32::from_be_bytes(*b"slce");
@@ -40,6 +46,28 @@ impl From<TcContext> for Skb {
     fn from(tc: TcContext) -> Self {
         Self(tc.skb.skb)
     }
+}
+
+impl Argument for Skb {
+    type Wire = *mut __sk_buff;
+
+    #[inline(always)]
+    fn send(self) -> Self::Wire {
+        self.0
+    }
+
+    #[inline(always)]
+    unsafe fn receive(wire: Self::Wire) -> Option<Self> {
+        Some(Self(wire))
+    }
+}
+
+macro_rules! set {
+    ($skb:ident.$field:ident $([$index:literal])? = $value:expr) => {{
+        let value = $value;
+        // SAFETY: The pointer is the program's context, and TC programs may write this field.
+        unsafe { (&raw mut (*$skb.0).$field $([$index])?).write_volatile(value) }
+    }};
 }
 
 macro_rules! helper {
@@ -74,7 +102,28 @@ impl Skb {
 
     /// At egress: whether the packet came in by some device, rather than from one of our sockets.
     pub fn is_forwarded(self) -> bool {
-        field!(self.ingress_ifindex) != 0
+        self.came_in_by() != 0
+    }
+
+    /// At egress: the device that routing saw the packet come in by.
+    pub fn came_in_by(self) -> u32 {
+        field!(self.ingress_ifindex)
+    }
+
+    pub fn mark(self) -> u32 {
+        field!(self.mark)
+    }
+
+    pub fn set_mark(self, mark: u32) {
+        set!(self.mark = mark);
+    }
+
+    pub fn priority(self) -> u32 {
+        field!(self.priority)
+    }
+
+    pub fn set_priority(self, priority: u32) {
+        set!(self.priority = priority);
     }
 
     #[expect(clippy::cast_possible_truncation, reason = "a 16-bit field, widened")]
@@ -114,15 +163,47 @@ impl Skb {
     }
 
     fn write_tag(self, first: u32, second: u32) {
-        // SAFETY: The pointer is the program's context, whose control block TC programs may write.
-        unsafe {
-            (&raw mut (*self.0).cb[0]).write_volatile(first);
-            (&raw mut (*self.0).cb[1]).write_volatile(second);
-        }
+        set!(self.cb[0] = first);
+        set!(self.cb[1] = second);
     }
 
-    /// Brings the first `length` bytes within direct reach.
-    pub fn pull(self, length: u32) -> Option<()> {
+    /// What goes with the tag.
+    pub fn note(self) -> [u32; 3] {
+        [field!(self.cb[2]), field!(self.cb[3]), field!(self.cb[4])]
+    }
+
+    pub fn set_note(self, [first, second, third]: [u32; 3]) {
+        set!(self.cb[2] = first);
+        set!(self.cb[3] = second);
+        set!(self.cb[4] = third);
+    }
+
+    #[inline(always)]
+    pub fn read<T: Pod>(self, offset: u32, into: &mut T) -> Option<()> {
+        let (skb, into) = (self.as_context(), ptr::from_mut(into).cast());
+        succeeded(helper!(bpf_skb_load_bytes(
+            skb,
+            offset,
+            into,
+            T::LENGTH.into()
+        )))
+    }
+
+    #[inline(always)]
+    pub fn write<T: Pod>(self, offset: u32, from: &T) -> Option<()> {
+        let from = ptr::from_ref(from).cast();
+        succeeded(helper!(bpf_skb_store_bytes(
+            self.0,
+            offset,
+            from,
+            T::LENGTH.into(),
+            0
+        )))
+    }
+
+    /// Brings the first `length` bytes within direct reach, or all that there are.
+    pub fn pull(self, length: u16) -> Option<()> {
+        let length = self.length().min(length.into());
         succeeded(helper!(bpf_skb_pull_data(self.0, length)))
     }
 
@@ -144,12 +225,51 @@ impl Skb {
 
     /// Makes room between the link header and the IP header.
     pub fn insert_room(self, length: u16) -> Option<()> {
-        let length = i32::from(length);
+        self.adjust_room(length.into(), BPF_ADJ_ROOM_MAC, 0)
+    }
+
+    /// The same, for IP and UDP headers that segmentation is to repeat.
+    pub fn make_room_for_tunnel(self, length: u16, is_v4: bool) -> Option<()> {
+        let network = if is_v4 {
+            BPF_F_ADJ_ROOM_ENCAP_L3_IPV4
+        } else {
+            BPF_F_ADJ_ROOM_ENCAP_L3_IPV6
+        };
+        let flags = network | BPF_F_ADJ_ROOM_ENCAP_L4_UDP | BPF_F_ADJ_ROOM_FIXED_GSO;
+        self.adjust_room(length.into(), BPF_ADJ_ROOM_MAC, flags)
+    }
+
+    /// Takes `length` bytes of a tunnel's headers away.
+    pub fn unwrap(self, length: u16) -> Option<()> {
+        self.adjust_room(
+            -i32::from(length),
+            BPF_ADJ_ROOM_MAC,
+            BPF_F_ADJ_ROOM_FIXED_GSO,
+        )
+    }
+
+    pub fn change_room_after_ip_header(self, change: i32) -> Option<()> {
+        self.adjust_room(change, BPF_ADJ_ROOM_NET, 0)
+    }
+
+    fn adjust_room(self, change: i32, place: u32, flags: u32) -> Option<()> {
         succeeded(helper!(bpf_skb_adjust_room(
             self.0,
-            length,
-            BPF_ADJ_ROOM_MAC,
-            0
+            change,
+            place,
+            flags.into()
+        )))
+    }
+
+    pub fn send_copy(self, device: u32) -> Option<()> {
+        succeeded(helper!(bpf_clone_redirect(self.0, device, 0)))
+    }
+
+    pub fn receive_copy(self, device: u32) -> Option<()> {
+        succeeded(helper!(bpf_clone_redirect(
+            self.0,
+            device,
+            BPF_F_INGRESS.into()
         )))
     }
 

@@ -8,15 +8,13 @@ use aya_ebpf::{
         xdp_action::{XDP_DROP, XDP_TX},
         xdp_md,
     },
-    helpers::bpf_xdp_get_buff_len,
+    helpers::{bpf_xdp_adjust_head, bpf_xdp_get_buff_len},
     programs::XdpContext,
 };
 use proxy_common::{
     checksum::Sum,
     counter::Counter,
-    flow::{Control, Direction, Mode},
-    net::Protocol,
-    node::FastPath,
+    flow::{Direction, Flow, Mode, Standing},
 };
 
 use crate::{
@@ -25,8 +23,8 @@ use crate::{
     frame::{Change, Frame, field},
     headers::{Ethernet, Header as _, same_mac},
     maps::{FLOWS, count},
-    parse::{self, Kind},
-    rewrite,
+    parse, rewrite, watch,
+    wrapper::{self, Label},
 };
 
 /// Gives `None` to pass the frame on.
@@ -35,16 +33,9 @@ pub fn shortcut(frame: Xdp, cx: &mut Context) -> Option<u32> {
     let (ethertype, mac) =
         frame.with(0, |link: &mut Ethernet| (link.ethertype, link.destination))?;
     let packet = &mut cx.packet;
-    if cx.settings.fast_path != FastPath::ALL
-        || !Ethernet::carries_ip(ethertype)
-        || parse::headers(frame, ethertype, Ethernet::LENGTH, packet).is_none()
-        || packet.kind != Kind::Transport
-        || packet.ip.protocol == Protocol::SCTP
-        || !packet.is_plain()
-        || packet
-            .segment
-            .control
-            .intersects(Control::SYN | Control::FIN | Control::RST)
+    if !Ethernet::carries_ip(ethertype)
+        || parse::usual(frame, ethertype, Ethernet::LENGTH, packet).is_none()
+        || !packet.is_ordinary()
     {
         return None;
     }
@@ -56,34 +47,59 @@ pub fn shortcut(frame: Xdp, cx: &mut Context) -> Option<u32> {
         (claims::owner(&packet.tuple, &mut cx.key)?, Direction::Reply)
     };
     let device = frame.device();
-    let is_shortcut = flow.mode.contains(Mode::SHORTCUT);
+    let may_skip_conntrack = flow.mode.intersects(Mode::SHORTCUT | Mode::RELAYED)
+        || flow.is_in_midstream(packet.tuple.protocol);
     let leg = flow.leg(direction);
     let [.., a, b, c] = leg.hop.macs;
-    if !is_shortcut
+    if leg.hop.standing != Standing::READY_FOR_XDP
+        || !may_skip_conntrack
         || !leg.is_fresh(cx.now, &cx.settings)
-        || !leg.hop.is_ready_from(device)
+        || leg.hop.from != device
         || leg.hop.to != device
         || !same_mac(mac, [a, b, c])
         || !packet.fits(&leg.hop)
     {
         return None;
     }
+    cx.hop.macs = leg.hop.macs;
     flow.observe(direction, &packet.segment, cx.now);
-    if flow.is_misfiled(packet.tuple.protocol) {
+    if flow.is_unsettled(packet.tuple.protocol) {
         return None;
     }
 
-    cx.translated = flow.translated(&cx.key, direction);
-    let macs = flow.leg(direction).hop.macs;
-    let rewritten = rewrite::tcp_or_udp(frame, &packet.ip, &cx.translated, true)
-        .and_then(|()| frame.with(0, |link: &mut Ethernet| link.set_macs(macs)));
-    Some(if rewritten.is_some() {
-        count(Counter::ShortcutXdp);
+    watch::packet(cx, flow);
+    let (counter, changed) = if flow.mode.contains(Mode::RELAYED) {
+        (Counter::Relayed, wrap(frame, cx, flow))
+    } else {
+        cx.translated = flow.translated(&cx.key, direction);
+        let rewritten = rewrite::tcp_or_udp(frame, &cx.packet.ip, &cx.translated, true);
+        (Counter::ShortcutXdp, rewritten)
+    };
+    let addressed =
+        changed.and_then(|()| frame.with(0, |link: &mut Ethernet| link.set_macs(cx.hop.macs)));
+    Some(if addressed.is_some() {
+        count(counter);
         XDP_TX
     } else {
         count(Counter::RewriteFailed);
         XDP_DROP
     })
+}
+
+#[inline(always)]
+fn wrap(frame: Xdp, cx: &mut Context, flow: &Flow) -> Option<()> {
+    let ip = &cx.packet.ip;
+    frame.grow_front(wrapper::length(ip))?;
+    frame.with(0, |link: &mut Ethernet| {
+        link.ethertype = if ip.is_v4 {
+            Ethernet::IPV4
+        } else {
+            Ethernet::IPV6
+        };
+    })?;
+    cx.translated = wrapper::tuple(flow);
+    cx.label = Label::of(flow);
+    wrapper::write(frame, ip, &cx.translated, &cx.label)
 }
 
 #[derive(Clone, Copy)]
@@ -98,6 +114,11 @@ impl From<XdpContext> for Xdp {
 impl Xdp {
     fn device(self) -> u32 {
         field!(self.ingress_ifindex)
+    }
+
+    fn grow_front(self, length: u16) -> Option<()> {
+        // SAFETY: The pointer is the program's context, and no reference into the frame is alive.
+        (unsafe { bpf_xdp_adjust_head(self.0, -i32::from(length)) } == 0).then_some(())
     }
 }
 

@@ -1,5 +1,7 @@
 //! Turns scenarios into tests, one for each shape of cluster and each IP family.
 
+mod shards;
+
 use std::{
     any::type_name_of_val,
     fmt,
@@ -11,6 +13,7 @@ use std::{
 use anyhow::{Result, anyhow};
 use libtest_mimic::{Arguments, Trial};
 
+use self::shards::Shards;
 use crate::{
     Cluster, Family, FastPath, Frontend, Machine, Network, Proxy, Service, Source, confine,
     exit_code,
@@ -94,14 +97,18 @@ impl Shape {
         .contains(&(self.network, self.proxy))
     }
 
-    /// kube-proxy is slow and never changes, so three of its shapes do for an everyday run.
+    /// kube-proxy is slow and never changes, so three of its shapes do for an everyday run. XDP
+    /// acts on the uplink alone, whatever lies behind it.
     fn is_long(self) -> bool {
         let everyday = [
             (Network::Routed, Proxy::NFTABLES),
             (Network::Bridge { netfilter: true }, Proxy::IPTABLES),
             (Network::Vxlan, Proxy::NFTABLES),
+            (Network::Routed, Proxy::SLUICE_XDP),
+            (Network::Routed, Proxy::SLUICE_WITH_XDP),
         ];
-        !self.is_sluice() && !everyday.contains(&(self.network, self.proxy))
+        !matches!(self.proxy, Proxy::Sluice { xdp: false, .. })
+            && !everyday.contains(&(self.network, self.proxy))
     }
 
     fn build(self) -> Result<Cluster> {
@@ -109,7 +116,13 @@ impl Shape {
             Source::ApiServer => 2,
             Source::Manifests => 1,
         };
-        Cluster::new(self.network, &vec![self.proxy; nodes], self.source)
+        // An API server would take minutes to start there.
+        let source = if confine::is_emulated() {
+            Source::Manifests
+        } else {
+            self.source
+        };
+        Cluster::new(self.network, &vec![self.proxy; nodes], source)
     }
 }
 
@@ -295,23 +308,27 @@ impl Scenario {
 pub fn run(scenarios: &[Scenario]) -> ExitCode {
     let mut arguments = Arguments::from_args();
     arguments.test_threads = Some(1);
-    if !arguments.list
-        && let Err(error) = confine()
-    {
-        return exit_code(Err(error));
+    let trials_on = |shape| -> Vec<_> {
+        let playing = scenarios
+            .iter()
+            .filter(|scenario| scenario.plays_on(shape, arguments.include_ignored));
+        playing
+            .flat_map(|scenario| {
+                let families = scenario.families.iter();
+                families.map(move |&family| scenario.trial(shape, family))
+            })
+            .filter(|trial| !arguments.is_filtered_out(trial))
+            .collect()
+    };
+    let by_shape: Vec<_> = Shape::all().map(trials_on).collect();
+    if arguments.list {
+        return libtest_mimic::run(&arguments, by_shape.into_iter().flatten().collect())
+            .exit_code();
     }
-    let mut trials = Vec::new();
-    for shape in Shape::all() {
-        for scenario in scenarios {
-            if scenario.plays_on(shape, arguments.include_ignored) {
-                trials.extend(
-                    scenario
-                        .families
-                        .iter()
-                        .map(|&family| scenario.trial(shape, family)),
-                );
-            }
-        }
-    }
-    libtest_mimic::run(&arguments, trials).exit_code()
+    let shards = Shards::for_tests(by_shape.iter().map(Vec::len).sum());
+    let outcome = match shards.share(by_shape) {
+        Some(trials) => confine().map(|()| libtest_mimic::run(&arguments, trials).exit_code()),
+        None => shards.start_all(),
+    };
+    outcome.unwrap_or_else(|error| exit_code(Err(error)))
 }

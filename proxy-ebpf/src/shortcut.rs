@@ -1,0 +1,148 @@
+//! Which packets skip the stack, and by which hop.
+//!
+//! Under `established`, each direction of a flow earns its hop: a packet goes into netfilter, and
+//! comes out unaltered where the FIB says. Every check of the flow takes the hop away again, so a
+//! direction whose packets no longer come out stays on the slow path.
+
+use proxy_common::{
+    flow::{Direction, Flow, Mode, Standing},
+    node::{DeviceRole, FastPath},
+    service::ServiceId,
+};
+
+use crate::{
+    claims,
+    context::Context,
+    exit::Exit,
+    frame::Frame as _,
+    global::global,
+    headers::{Ethernet, same_mac},
+    maps::role_of_device,
+    parse::Kind,
+    route::{self, routed_as},
+    skb::Skb,
+};
+
+/// Finding a hop costs more than a short exchange would gain from it.
+const PASSED_BEFORE_PROMOTION: u8 = 2;
+
+/// At ingress. Gives `None` for a packet that must take the stack. That answers an expired or
+/// oversized one before any firewall rule could drop it as part of no known connection.
+#[inline(always)]
+pub fn take(skb: Skb, cx: &mut Context, flow: &mut Flow, direction: Direction) -> Option<Exit> {
+    let mut exit = Exit::Hop;
+    let is_ready = flow.leg(direction).hop.is_ready_from(skb.device());
+    if flow.mode.contains(Mode::SHORTCUT) && cx.settings.fast_path == FastPath::ALL {
+        if !is_ready {
+            if let Err(exit) = find_hop_unasked(skb, cx, flow, direction) {
+                return Some(exit).filter(|&exit| exit != Exit::Onward);
+            }
+            exit = Exit::Neighbour;
+        }
+    } else if !is_no_news_to_conntrack(cx, flow) {
+        return None;
+    } else if !is_ready {
+        see_go_in(skb, cx, flow, direction);
+        return None;
+    }
+    if is_ready {
+        cx.hop = flow.leg(direction).hop;
+    }
+    cx.translated = flow.translated(&cx.key, direction);
+    cx.packet.fits(&cx.hop).then_some(exit)
+}
+
+/// Conntrack must see a connection open and close, and all that it would reassemble.
+#[inline(always)]
+fn is_no_news_to_conntrack(cx: &Context, flow: &Flow) -> bool {
+    cx.packet.is_ordinary() && flow.is_in_midstream(cx.key.protocol)
+}
+
+#[inline(always)]
+fn see_go_in(skb: Skb, cx: &Context, flow: &mut Flow, direction: Direction) {
+    if flow.service == ServiceId::NONE || !cx.settings.promotes(cx.key.protocol) {
+        return;
+    }
+    let leg = flow.leg(direction);
+    match leg.hop.standing {
+        Standing::UNKNOWN if leg.passed < PASSED_BEFORE_PROMOTION => leg.passed += 1,
+        Standing::UNKNOWN => {
+            leg.hop.from = skb.device();
+            leg.hop.class = cx.packet.ip.class;
+            leg.hop.standing = Standing::AWAITED;
+        }
+        // One of the two is forged, and must not get the hop that the other earns.
+        Standing::AWAITED if leg.hop.from != skb.device() => leg.hop.standing = Standing::BARRED,
+        _ => {}
+    }
+}
+
+/// At egress, for a packet that still has the tuple that it went into netfilter with.
+#[inline(always)]
+pub fn see_come_out(skb: Skb, cx: &mut Context, flow: &mut Flow, direction: Direction) {
+    if flow.leg(direction).hop.standing == Standing::AWAITED && cx.packet.is_ordinary() {
+        promote(skb, cx, flow, direction);
+    }
+}
+
+global!(
+    fn promote(skb: Skb, cx: &mut Context, flow: &mut Flow, direction: Direction) {
+        let hop = &mut flow.leg(direction).hop;
+        let (from, class) = (hop.from, hop.class);
+        cx.translated = cx.packet.tuple;
+        let is_repeatable = skb.came_in_by() == routed_as(from)
+            && class == cx.packet.ip.class
+            && !role_of_device(from).contains(DeviceRole::GUARDED_IN)
+            && route::find_hop(skb, cx, from)
+            && cx.hop.standing.is_ready()
+            && cx.hop.to == skb.device()
+            && (cx.packet.ip.offset == 0
+                || skb.with(0, |header: &mut Ethernet| {
+                    same_mac(header.destination, cx.query.next_hop_mac)
+                }) == Some(true));
+        if is_repeatable && hop.standing == Standing::AWAITED {
+            cx.hop.mark = skb.mark();
+            cx.hop.priority = skb.priority();
+            route::publish(&cx.hop, hop);
+        } else {
+            hop.standing = Standing::BARRED;
+        }
+    }
+);
+
+global!(
+    /// Under `all`: sets the context's hop, if the packet came by the route back to its source and
+    /// has one on. Fails with [`Exit::Onward`] if the packet must take the stack.
+    fn find_hop_unasked(
+        skb: Skb,
+        cx: &mut Context,
+        flow: &mut Flow,
+        direction: Direction,
+    ) -> Result<(), Exit> {
+        cx.translated = cx.packet.tuple.reversed();
+        cx.translated.destination = cx.packet.ip.source;
+        let comes_from_its_source = route::leaves_by(skb, cx, routed_as(skb.device()));
+        cx.translated = match direction {
+            Direction::Forward => flow.inner(&cx.key),
+            Direction::Reply => cx.key.reversed(),
+        };
+        let has_hop = comes_from_its_source && route::find_hop(skb, cx, skb.device());
+
+        // Before its first packet has passed, the whole flow can still take the stack.
+        let is_first = flow.forward.sent.is_empty();
+        if !has_hop || is_first && role_of_device(cx.hop.to).contains(DeviceRole::GUARDED_IN) {
+            if is_first {
+                flow.mode.remove(Mode::SHORTCUT);
+            }
+            return Err(Exit::Onward);
+        }
+        if flow.mode.contains(Mode::TO_MASQUERADE) {
+            claims::masquerade(cx, flow, cx.hop.to).map_err(Exit::Stop)?;
+        }
+        // An error may come from anywhere on the path, and tells nothing of the flow's own route.
+        if cx.packet.kind == Kind::Transport {
+            route::publish(&cx.hop, &mut flow.leg(direction).hop);
+        }
+        Ok(())
+    }
+);
