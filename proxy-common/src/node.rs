@@ -72,7 +72,10 @@ pub struct Settings {
     /// The firewall mark by which CNIs know that the proxy will masquerade a packet.
     pub masquerade_mark: u32,
     pub obstacles: Obstacles,
-    pub padding: [u8; 7],
+    /// Not 0 while kube-proxy may have begun connections that have no record yet. A packet from
+    /// the middle of an unknown one is then left to conntrack.
+    pub is_taking_over: u8,
+    pub padding: [u8; 6],
 }
 
 impl Settings {
