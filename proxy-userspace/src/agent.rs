@@ -3,38 +3,36 @@
 //! Ending changes nothing on the node. The programs go on serving what the maps hold.
 
 mod flows;
+mod handover;
 mod local;
 mod source;
+mod start;
 mod sync;
+mod threads;
 
-use std::{collections::BTreeSet, fs, sync::Arc, thread};
+use std::{
+    fs,
+    mem::{self, ManuallyDrop},
+};
 
-use anyhow::{Context as _, Result, anyhow};
-use prometheus_client::registry::Registry;
+use anyhow::{Context as _, Result};
 use tokio::{
     runtime,
-    signal::unix::{SignalKind, signal},
-    sync::{oneshot, watch},
+    signal::unix::{Signal, SignalKind, signal},
     task::JoinSet,
 };
 use tracing::{info, warn};
 
+pub use self::handover::check_ready;
+use self::{
+    handover::Handover,
+    start::{Candidate, synced},
+    threads::on_thread,
+};
 use crate::{
-    config::{self, Config, Flags, Note},
-    devices::{Devices, repairs::Repairs},
-    health::{
-        self, Health,
-        node_ports::{self, Checks},
-    },
-    http::Port,
-    kernel::{
-        pins::{self, Lock},
-        programs::{self, Programs},
-    },
-    logging,
-    metrics::{self, Answers, sync::SyncMetrics},
-    on_link,
-    tuning::{self, obstacles::Lookout},
+    config::{Config, Flags, Note},
+    kernel::{pins, programs},
+    logging, tuning,
 };
 
 type Parts = JoinSet<Result<()>>;
@@ -62,121 +60,77 @@ pub fn run(flags: &Flags) -> Result<()> {
     let runtime = runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
-    let outcome = runtime.block_on(serve(config));
+    let outcome = runtime.block_on(serve(flags, config));
     runtime.shutdown_background();
-    outcome
+    outcome.inspect(|()| info!("stopping; the programs go on serving"))
 }
 
-async fn serve(mut config: Config) -> Result<()> {
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut parts = Parts::new();
-    let mut registry = Registry::default();
-    let metrics = SyncMetrics::register(&mut registry);
-
-    // The lists arrive while the programs load.
-    let (changes, events) =
-        source::start(config.source, &mut config.rules, &mut registry, &mut parts).await?;
-    if let Some(path) = config.file {
-        parts.spawn(config::file::stays_unchanged(path));
-    }
-
+/// Each round is one turn at the lock. All but the first follow a successor that did not last.
+async fn serve(flags: &Flags, mut config: Config) -> Result<()> {
+    let mut stop = Stop::new()?;
     programs::check_capabilities()?;
-    // Never given back, since the other threads write until the process ends.
-    let lock = &*Box::leak(Box::new(Lock::acquire()?));
-    let health_port = Port::open(
-        "healthzBindAddress",
-        config.health_address,
-        config.must_bind,
-    )?;
-    let metrics_port = Port::open(
-        "metricsBindAddress",
-        config.metrics_address,
-        config.must_bind,
-    )?;
-    let (health, health_out) = watch::channel(Health::new(config.sync_period));
-    let [healthz, livez] = ["healthz", "livez"].map(|name| Answers::register(&mut registry, name));
-    parts.spawn(health_port.serve(health::routes(&health_out, healthz, livez)));
-    let (checks, checks_out) = watch::channel(Checks::new());
-    parts.spawn(node_ports::serve(checks_out, health_out, events.clone()));
-
     tuning::own_process(config.oom_score_adj);
-    let timeouts = tuning::conntrack(&config.conntrack, config.fast_path);
-    let mut lookout = Lookout::new(config.fast_path)?;
-    let (mut programs, maps) =
-        tokio::task::spawn_blocking(move || Programs::load(lock, config.max_flows)).await??;
-    let maps = Arc::new(maps);
-    let obstacles = lookout.look()?;
-    maps.change_settings(|settings| {
-        settings.obstacles = obstacles;
-        settings.fast_path = config.fast_path;
-        settings.timeouts = timeouts;
-        settings.source_ports = config.source_ports;
-        settings.masquerade_mark = config.masquerade_mark;
-    })?;
-    parts.spawn(lookout.follow(maps.clone()));
-    let repairs = Repairs::register(&mut registry);
-    parts.spawn(programs.debug_events()?);
-    let flows = flows::Keeper::before_attaching(maps.clone(), &mut registry)?;
-    let routes = metrics::routes(registry, maps.clone(), config.mode, &config.effective);
-    parts.spawn(metrics_port.serve(routes));
-
-    let (addresses_in, addresses) = watch::channel(BTreeSet::new());
-    let (subnets_in, subnets) = watch::channel(Vec::new());
-    let (covered, is_covered) = oneshot::channel();
-    let devices = Devices::adopt(config.devices, programs, maps.clone(), repairs.clone())?;
-    parts.spawn(on_thread("devices", || {
-        devices.follow(addresses_in, subnets_in, covered)
-    })?);
-
-    // Services wait for every device, or a flow could be translated one way only.
-    if is_covered.await.is_ok() {
-        let (synced_in, synced) = watch::channel(());
-        flows.start(addresses.clone(), synced, &mut parts)?;
-        let on_link = on_link::follow(maps.clone(), addresses.clone(), subnets, repairs);
-        parts.spawn(on_thread("on-link", || on_link)?);
-        let inputs = sync::Inputs {
-            rules: config.rules,
-            node_ip: config.node_ip,
-            period: config.sync_period,
-            changes,
-            addresses,
+    pins::prepare()?;
+    let mut handover = Handover::open()?;
+    let (mut regained, mut last_ports) = (None, Parts::new());
+    loop {
+        let is_relief = !last_ports.is_empty() || regained.is_none() && pins::Lock::is_held()?;
+        let mut candidate = Candidate::prepare(config).await?;
+        let lock = if let Some(lock) = regained {
+            lock
+        } else {
+            tokio::select! {
+                lock = handover.take_over(|| candidate.has_heard_from_source()) => lock?,
+                () = stop.signalled() => return Ok(()),
+            }
         };
-        let audience = sync::Audience {
-            health,
-            checks,
-            metrics,
-            events,
-            synced: synced_in,
-        };
-        parts.spawn(on_thread("sync", || sync::run(inputs, maps, audience))?);
-    }
+        // Other threads write until the process ends, so no way out but a hand-over may drop it.
+        let mut lock = ManuallyDrop::new(lock);
+        let mut agent = candidate.start(&lock, is_relief).await?;
+        let mut is_serving = false;
+        loop {
+            tokio::select! {
+                Some(ended) = agent.writers.join_next() => return ended?,
+                Some(ended) = agent.ports.join_next() => return ended?,
+                () = stop.signalled() => return Ok(()),
+                () = synced(agent.health.clone()), if !is_serving => {
+                    is_serving = true;
+                    handover.announce_serving()?;
+                    handover::close_soon(mem::take(&mut last_ports));
+                }
+                asked = handover.asked(&mut lock) => break asked?,
+            }
+        }
 
-    tokio::select! {
-        Some(ended) = parts.join_next() => return ended?,
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
+        agent.writers.shutdown().await;
+        threads::all_ended().await;
+        info!("another agent takes over; this one changes nothing from now on");
+        last_ports.shutdown().await;
+        last_ports = agent.ports;
+        regained = tokio::select! {
+            lock = handover.stand_by(ManuallyDrop::into_inner(lock), &mut last_ports) => Some(lock?),
+            () = stop.signalled() => return Ok(()),
+        };
+        info!("the other agent has gone, so this one takes over again");
+        config = Config::load(flags)?;
     }
-    info!("stopping; the programs go on serving");
-    Ok(())
 }
 
-/// Runs a part that blocks in the kernel on a thread of its own. The future gives its outcome.
-fn on_thread<F: Future<Output = Result<()>>>(
-    name: &'static str,
-    part: impl FnOnce() -> F + Send + 'static,
-) -> Result<impl Future<Output = Result<()>>> {
-    let runtime = runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
-    let (outcome, ended) = oneshot::channel();
-    thread::Builder::new()
-        .name(name.to_owned())
-        .spawn(move || outcome.send(runtime.block_on(part())))?;
-    Ok(async move {
-        ended
-            .await
-            .unwrap_or_else(|_| Err(anyhow!("it panicked")))
-            .context(name)
-    })
+struct Stop([Signal; 2]);
+
+impl Stop {
+    fn new() -> Result<Self> {
+        Ok(Self([
+            signal(SignalKind::terminate())?,
+            signal(SignalKind::interrupt())?,
+        ]))
+    }
+
+    async fn signalled(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    }
 }

@@ -1,8 +1,9 @@
 //! `sluice cleanup`: takes Sluice off the node.
 
-use std::{fs, path::Path};
+use std::path::Path;
 
 use anyhow::{Context as _, Result};
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
     devices::attach,
@@ -23,10 +24,21 @@ pub fn run() -> Result<()> {
         .enable_io()
         .build()?;
     runtime.block_on(on_link::remove_all())?;
-    for folder in [pins::maps(), pins::programs()] {
-        fs::remove_dir_all(&folder).with_context(|| format!("removing {}", folder.display()))?;
-    }
+    pins::remove_folder(&pins::maps())?;
+    pins::remove_folder(&pins::programs())?;
     // If this fails its records stay, for a run that may write sysctls.
     tuning::restore()?;
-    fs::remove_dir_all(pins::ROOT).with_context(|| format!("removing {}", pins::ROOT))
+    pins::remove_folder(Path::new(pins::ROOT))
+}
+
+/// For a DaemonSet, whose container would be started again if it ended.
+pub fn then_wait() -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_io()
+        .build()?;
+    runtime.block_on(async {
+        let mut terminate = signal(SignalKind::terminate())?;
+        terminate.recv().await;
+        Ok(())
+    })
 }

@@ -32,7 +32,7 @@ use tracing::{debug, info, warn};
 
 pub use self::links::Subnet;
 use self::{
-    attach::Attacher,
+    attach::{Attacher, Hook},
     classic::Classic,
     company::{Census, Guard},
     links::{Network, Watcher},
@@ -40,7 +40,7 @@ use self::{
     repairs::Repairs,
 };
 use crate::{
-    kernel::{maps::Maps, netlink::Bell, programs::Programs},
+    kernel::{maps::Maps, migration::Migration, netlink::Bell, programs::Programs},
     plan::surroundings::PodDetection,
 };
 
@@ -111,6 +111,7 @@ impl Devices {
     /// Publishes the node's `addresses` and `subnets`, and says `covered` once every device has been seen to.
     pub async fn follow(
         mut self,
+        mut migration: Option<Migration>,
         addresses: watch::Sender<BTreeSet<IpAddr>>,
         subnets: watch::Sender<Vec<Subnet>>,
         covered: oneshot::Sender<()>,
@@ -138,7 +139,10 @@ impl Devices {
                 // Before any flow can be masqueraded to a new address, the sweeper knows of it.
                 publish(&addresses, network.local_addresses());
                 publish(&subnets, network.subnets());
-                is_complete = self.cover(network)?;
+                is_complete = match migration.take() {
+                    Some(migration) => self.switch(network, migration)?,
+                    None => self.cover(network)?,
+                };
             }
             if news.on_link {
                 subnets.send_modify(|_| {});
@@ -169,6 +173,23 @@ impl Devices {
                 () = tokio::time::sleep(RETRY), if !is_complete => {}
             }
         }
+    }
+
+    /// Like [`Self::cover`], where the old programs keep their flows in other maps.
+    fn switch(&mut self, network: &Network, mut migration: Migration) -> Result<bool> {
+        migration.before_switching()?;
+        // A flow that a new program opens must meet only new ones on its way out.
+        for (&index, link) in &network.links {
+            if let Some(program) = Placement::of(network, link, &self.options).egress {
+                // `cover` tries again, and reports a failure.
+                let _ = self
+                    .attacher
+                    .attach_tc(program, index, &link.name, Hook::Egress);
+            }
+        }
+        let is_complete = self.cover(network)?;
+        migration.finish()?;
+        Ok(is_complete)
     }
 
     /// Gives whether all went well. A device that fails does not hold up the others.
@@ -265,7 +286,7 @@ impl Devices {
         before: Option<Placement>,
     ) -> Result<Placed> {
         let tc = self.attacher.place_tc(index, name, placement, before)?;
-        let (hooks, problem) = match self.attacher.place_xdp(index, name, placement.xdp) {
+        let (hooks, problem) = match self.attacher.place_xdp(index, placement.xdp) {
             Ok(xdp) => (tc | xdp, placement.problem.to_owned()),
             Err(error) => (tc, format!("{error:#}")),
         };

@@ -52,6 +52,10 @@ impl Health {
         self.last_synced = Some(now);
     }
 
+    pub fn has_synced(&self) -> bool {
+        self.last_synced.is_some()
+    }
+
     fn is_healthy(&self, now: Instant) -> bool {
         self.waiting_since
             .is_none_or(|since| now.duration_since(since) < self.patience)

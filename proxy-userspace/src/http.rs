@@ -19,13 +19,17 @@ use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
+use nix::{
+    libc,
+    sys::socket::{setsockopt, sockopt::AttachReusePortCbpf},
+};
 use socket2::{Domain, Socket, Type};
 use tokio::{
     net::TcpListener,
     task::{self, AbortHandle, JoinSet},
     time::sleep,
 };
-use tracing::{info, warn};
+use tracing::{debug, info, warn};
 
 const MOST_CONNECTIONS: usize = 256;
 const MOST_HEADER_BYTES: usize = 32 << 10;
@@ -38,57 +42,91 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 /// A port from the configuration, which some other process may still hold.
 pub struct Port {
     address: SocketAddr,
-    listener: Option<TcpListener>,
+    /// Bound, but not listening: until it serves, requests go to the agent before this one.
+    socket: Option<Socket>,
 }
 
 impl Port {
     pub fn open(setting: &str, address: SocketAddr, must_bind: bool) -> Result<Self> {
-        let bound = listen(address).with_context(|| format!("{setting}: listening on {address}"));
-        let listener = match bound {
-            Ok(listener) => Some(listener),
+        let bound = bind(address).with_context(|| format!("{setting}: listening on {address}"));
+        let socket = match bound {
+            Ok(socket) => Some(socket),
             Err(error) if must_bind => return Err(error),
             Err(error) => {
                 warn!("{error:#}; trying again every {BIND_RETRY:?}");
                 None
             }
         };
-        Ok(Self { address, listener })
+        Ok(Self { address, socket })
     }
 
-    pub async fn serve(mut self, routes: Router) -> Result<()> {
+    pub async fn serve(self, routes: Router) -> Result<()> {
+        // Whoever held the port may have gone while the agent was starting.
+        let socket = self.socket.map_or_else(|| bind(self.address), Ok);
+        let mut listener = socket.and_then(listen_with);
         loop {
-            if let Some(listener) = self.listener {
+            if let Ok(listener) = listener {
                 match serve(listener, routes, Connections::default()).await {}
             }
             sleep(BIND_RETRY).await;
-            self.listener = (listen(self.address).ok())
-                .inspect(|_| info!("listening on {} after all", self.address));
+            listener =
+                listen(self.address).inspect(|_| info!("listening on {} after all", self.address));
         }
     }
 }
 
-/// As in Go, an unspecified address stands for both families.
 pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    listen_with(bind(address)?)
+}
+
+/// As in Go, an unspecified address stands for both families.
+fn bind(address: SocketAddr) -> io::Result<Socket> {
     if address.ip().is_unspecified()
         && let Ok(socket) = Socket::new(Domain::IPV6, Type::STREAM, None)
     {
         socket.set_only_v6(false)?;
-        return listen_with(socket, (Ipv6Addr::UNSPECIFIED, address.port()).into());
+        return bind_with(socket, (Ipv6Addr::UNSPECIFIED, address.port()).into());
     }
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     if address.is_ipv6() {
         // A new address cannot be bound otherwise until it is known to be unique.
         socket.set_freebind_v6(true)?;
     }
-    listen_with(socket, address)
+    bind_with(socket, address)
 }
 
-fn listen_with(socket: Socket, address: SocketAddr) -> io::Result<TcpListener> {
+fn bind_with(socket: Socket, address: SocketAddr) -> io::Result<Socket> {
     socket.set_reuse_address(true)?;
+    // Two agents listen during a hand-over. The kernel allows that to processes of one user only.
+    socket.set_reuse_port(true)?;
     socket.set_nonblocking(true)?;
     socket.bind(&address.into())?;
+    Ok(socket)
+}
+
+fn listen_with(socket: Socket) -> io::Result<TcpListener> {
     socket.listen(BACKLOG)?;
+    if let Err(error) = prefer_the_newer_listener(&socket) {
+        debug!("a hand-over may reset a request: {error}");
+    }
     TcpListener::from_std(socket.into())
+}
+
+/// Closing a listener resets the connections that it has yet to accept. So of two that share a
+/// port, the second gets all new ones. While there is only one, the kernel ignores this.
+fn prefer_the_newer_listener(socket: &Socket) -> nix::Result<()> {
+    const RETURN_CONSTANT: u16 = 0x06;
+    let mut second = libc::sock_filter {
+        code: RETURN_CONSTANT,
+        jt: 0,
+        jf: 0,
+        k: 1,
+    };
+    let program = libc::sock_fprog {
+        len: 1,
+        filter: &raw mut second,
+    };
+    setsockopt(socket, AttachReusePortCbpf, &program)
 }
 
 /// The open connections of one or more listeners, oldest first.

@@ -148,10 +148,9 @@ fn tune(kernel: &mut Sysctls, wanted: &Conntrack, cpus: u64) -> Timeouts {
             .get("max")
             .is_some_and(|now| (1..size).contains(&now))
         && kernel.set("max", size)
+        && kernel.get(HASH_SIZE).is_some_and(|now| now < size / 4)
     {
-        if kernel.get(HASH_SIZE).is_some_and(|now| now < size / 4) {
-            kernel.set(HASH_SIZE, size / 4);
-        }
+        kernel.set(HASH_SIZE, size / 4);
     }
     if wanted.tcp_be_liberal {
         kernel.set("tcp_be_liberal", 1);

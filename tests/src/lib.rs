@@ -29,7 +29,7 @@ pub use daemon::{Daemon, output_of, tail};
 pub use kube::service::{Frontend, SERVICE_PORT, Service};
 pub use machine::Machine;
 pub use probes::{Arrival, Load, Probes};
-pub use proxy::{Agent, FastPath, KubeProxyMode, Proxy};
+pub use proxy::{Agent, FastPath, KubeProxyMode, Newcomer, Proxy};
 pub use scenario::{Lab, Scenario, Shape, run};
 pub use topology::{
     network::Network,

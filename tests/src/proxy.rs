@@ -1,5 +1,7 @@
 //! The Service proxy of a node: Sluice, or the real kube-proxy in its place.
 
+mod newcomer;
+
 use std::{
     fmt, fs,
     path::{Path, PathBuf},
@@ -11,6 +13,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
+pub use self::newcomer::Newcomer;
 use crate::{
     Machine, UPLINK, address::PODS, confine::tool, daemon::Daemon, eventually, kube::store::Store,
     scratch, sluice_binary,
@@ -152,7 +155,7 @@ impl Agent {
 
     /// Like [`Self::start`], with more flags.
     pub fn start_with(&self, flags: &[&str]) -> Result<()> {
-        let Some(mut command) = self.command()? else {
+        let Some(mut command) = self.command(None)? else {
             return Ok(());
         };
         self.start_as(command.args(flags))
@@ -237,7 +240,7 @@ impl Agent {
         .with_context(|| format!("the agent of {}", self.node))
     }
 
-    fn command(&self) -> Result<Option<Command>> {
+    fn command(&self, binary: Option<&Path>) -> Result<Option<Command>> {
         let mut command = match self.proxy {
             Proxy::None => return Ok(None),
             Proxy::KubeProxy(_) => Command::new(tool("kube-proxy")?),
@@ -249,7 +252,7 @@ impl Agent {
                         "--bounding-set=-all,+bpf,+net_admin,+perfmon",
                         "--inh-caps=-all",
                     ])
-                    .arg(sluice_binary()?)
+                    .arg(binary.map_or_else(sluice_binary, |path| Ok(path.to_owned()))?)
                     .args(["run", &format!("--fast-path={}", fast_path.name())])
                     .args(xdp.then(|| format!("--xdp={UPLINK}")));
                 if let Some(folder) = &self.manifests {

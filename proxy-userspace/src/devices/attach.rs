@@ -8,8 +8,7 @@ use std::{
 
 use anyhow::{Context as _, Result, anyhow, bail};
 use aya::programs::{
-    Link as _, ProgramError, SchedClassifier, TcAttachType, XdpMode,
-    links::FdLink,
+    Link as _, SchedClassifier, TcAttachType,
     tc::{self, NlOptions, SchedClassifierLink, TcAttachOptions, TcHandle},
 };
 use nix::libc;
@@ -108,7 +107,7 @@ impl Attacher {
         })
     }
 
-    fn attach_tc(&mut self, program: &str, index: u32, device: &str, hook: Hook) -> Result<()> {
+    pub fn attach_tc(&mut self, program: &str, index: u32, device: &str, hook: Hook) -> Result<()> {
         let (program, pin) = (self.programs.classifier(program)?, pin(index, hook.name()));
         if self.use_tcx {
             let descriptor = program.fd()?.as_fd();
@@ -146,33 +145,32 @@ impl Attacher {
         Ok(old.detach()?)
     }
 
-    pub fn place_xdp(&mut self, index: u32, device: &str, xdp: Xdp) -> Result<Hooks> {
+    pub fn place_xdp(&self, index: u32, xdp: Xdp) -> Result<Hooks> {
         let pin = pin(index, "xdp");
         let placed = match xdp {
             Xdp::NotAsked => return pins::remove_link(&pin).map(|()| Hooks::empty()),
             Xdp::Pointless(reason) => pins::remove_link(&pin).and(Err(anyhow!(reason))),
-            Xdp::Wanted => self.attach_xdp(device, &pin),
+            Xdp::Wanted => self.attach_xdp(index, &pin),
         };
         placed
             .map(|()| Hooks::XDP)
             .context("no XDP, so it stays on TC")
     }
 
-    fn attach_xdp(&mut self, device: &str, pin: &Path) -> Result<()> {
+    fn attach_xdp(&self, index: u32, pin: &Path) -> Result<()> {
         let program = self.programs.xdp()?;
-        if replace(pin, program.fd()?.as_fd()) {
+        if replace(pin, program.as_fd()) {
             return Ok(());
         }
         pins::remove_link(pin)?;
-        let id = program
-            .attach(device, XdpMode::Driver)
-            .map_err(|error| match errno(&error) {
+        let link = Link::native_xdp(index, program.as_fd()).map_err(|error| {
+            match error.raw_os_error() {
                 Some(libc::EOPNOTSUPP) => anyhow!("its driver has no native XDP"),
                 Some(libc::EBUSY | libc::EEXIST) => anyhow!("another XDP program is attached"),
                 _ => error.into(),
-            })?;
-        let link = FdLink::try_from(program.take_link(id)?)?;
-        link.pin(pin).map(drop).context("pinning the link")
+            }
+        })?;
+        link.pin(pin).context("pinning the link")
     }
 }
 
@@ -190,13 +188,6 @@ fn replace(pin: &Path, program: BorrowedFd<'_>) -> bool {
 pub fn has_xdp(index: u32) -> bool {
     let device = Link::open(&pin(index, "xdp")).and_then(|link| link.device());
     device.is_ok_and(|device| device == index)
-}
-
-fn errno(error: &ProgramError) -> Option<i32> {
-    match error {
-        ProgramError::SyscallError(call) => call.io_error.raw_os_error(),
-        _ => None,
-    }
 }
 
 /// The devices whose `clsact` qdisc Sluice has added, by index.

@@ -22,7 +22,7 @@ impl Devices {
     /// Takes the census, and forgets each attachment that is no more. Gives whether the devices
     /// must be covered again.
     pub(super) fn audit_hooks(&mut self, network: &Network) -> bool {
-        self.census.read_tcx(network, &self.attacher.programs.ids());
+        self.census.read_tcx(network, self.attacher.programs.ids());
         let mut has_news = false;
         for (&index, link) in &network.links {
             let guard = self.census.guard(network, index);

@@ -95,9 +95,12 @@ impl Census {
             for hook in Hook::BOTH {
                 // The kernel has no TCX, or the device has just gone.
                 let ids = syscall::tcx_programs(device, hook.into()).unwrap_or_default();
-                let whose = |id| match ours.contains(id) {
-                    true => Filter::Ours,
-                    false => Filter::Foreign("TCX".to_owned()),
+                let whose = |id| {
+                    if ours.contains(id) {
+                        Filter::Ours
+                    } else {
+                        Filter::Foreign("TCX".to_owned())
+                    }
                 };
                 let company = self.0.entry(device).or_default();
                 company.on_mut(hook).tcx = ids.iter().map(whose).collect();

@@ -2,6 +2,7 @@
 
 use std::{
     io,
+    path::Path,
     sync::{Arc, Mutex, PoisonError},
 };
 
@@ -132,27 +133,32 @@ pub fn find<V: Pod>(
 
 /// The layout version, if a complete set of maps is pinned. Fails for a version that is not ours.
 pub fn pinned_layout() -> Result<Option<u32>> {
-    match pins::maps().join("layout").try_exists() {
+    match layout_in(&pins::maps())? {
+        Some(other) if other != LAYOUT_VERSION => bail!(
+            "the pins under {} have layout {other}, and this version of Sluice reads only layout \
+             {LAYOUT_VERSION}: use the running agent's",
+            pins::ROOT,
+        ),
+        layout => Ok(layout),
+    }
+}
+
+/// The layout version, if `folder` has a complete set of maps.
+pub fn layout_in(folder: &Path) -> Result<Option<u32>> {
+    match folder.join("layout").try_exists() {
         Ok(false) => return Ok(None),
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
             bail!("{} may only be read as root", pins::ROOT);
         }
         _ => {}
     }
-    match Table::<u32, u32>::open("layout")?.get(&0)? {
-        None | Some(0) => Ok(None),
-        Some(LAYOUT_VERSION) => Ok(Some(LAYOUT_VERSION)),
-        Some(other) => bail!(
-            "the pins under {} have layout {other}, and this version of Sluice knows only layout \
-             {LAYOUT_VERSION}: they are left as they are",
-            pins::ROOT,
-        ),
-    }
+    let layout = Table::<u32, u32>::open_in(folder, "layout")?.get(&0)?;
+    Ok(layout.filter(|&layout| layout != 0))
 }
 
-/// Marks the pinned maps as complete.
-pub fn seal() -> Result<()> {
-    let layout = Table::<u32, u32>::open("layout")?;
+/// Marks the maps in `folder` as complete.
+pub fn seal(folder: &Path) -> Result<()> {
+    let layout = Table::<u32, u32>::open_in(folder, "layout")?;
     layout
         .put(&0, LAYOUT_VERSION)
         .context("recording the layout version")

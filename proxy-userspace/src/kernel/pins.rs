@@ -39,6 +39,16 @@ pub fn remove(path: &Path) -> Result<()> {
     }
 }
 
+/// Unpins all that is in `folder`, if there is one.
+pub fn remove_folder(folder: &Path) -> Result<()> {
+    match fs::remove_dir_all(folder) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => {
+            Err(error).with_context(|| format!("removing {}", folder.display()))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// Detaches and unpins the link at `path`, if there is one.
 pub fn remove_link(path: &Path) -> Result<()> {
     // Unpinning detaches it in any case.
@@ -97,24 +107,45 @@ pub fn prepare() -> Result<()> {
         .try_for_each(|folder| create_folder(folder))
 }
 
+/// Whether `folder` is still the one at [`ROOT`].
+pub fn is_root(folder: &File) -> bool {
+    let inode = |found: io::Result<fs::Metadata>| found.ok().map(|found| found.ino());
+    inode(folder.metadata()) == inode(fs::metadata(ROOT))
+}
+
 /// The right to change the pins. The kernel takes it back when the process ends, however it ends.
 pub struct Lock {
-    _folder: File,
+    folder: File,
 }
 
 impl Lock {
     pub fn acquire() -> Result<Self> {
-        prepare()?;
-        let folder = File::open(ROOT).with_context(|| format!("opening {ROOT}"))?;
         // `is_held` takes the lock for a moment, and an agent that was just killed still has it.
         for _ in 0..100 {
-            match folder.try_lock() {
-                Ok(()) => return Ok(Self { _folder: folder }),
-                Err(TryLockError::WouldBlock) => thread::sleep(Duration::from_millis(20)),
-                Err(TryLockError::Error(error)) => return Err(error).context("locking the pins"),
+            if let Some(lock) = Self::try_acquire()? {
+                return Ok(lock);
             }
+            thread::sleep(Duration::from_millis(20));
         }
         bail!("a Sluice agent is running on this node: stop it first")
+    }
+
+    pub fn try_acquire() -> Result<Option<Self>> {
+        prepare()?;
+        let folder = File::open(ROOT).with_context(|| format!("opening {ROOT}"))?;
+        match folder.try_lock() {
+            Ok(()) => Ok(Some(Self { folder })),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(error).context("locking the pins"),
+        }
+    }
+
+    /// Locks the folder anew if someone has removed it.
+    pub fn renew(&mut self) -> Result<()> {
+        if !is_root(&self.folder) {
+            *self = Self::acquire().with_context(|| format!("{ROOT} has been replaced"))?;
+        }
+        Ok(())
     }
 
     pub fn is_held() -> Result<bool> {

@@ -1,18 +1,25 @@
 //! Loads the embedded object over the pinned maps, and its programs as they are needed.
 
-use std::fs;
+use std::{
+    collections::{BTreeMap, btree_map::Entry},
+    fs,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    thread,
+};
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result, anyhow, ensure};
 use aya::{
-    Ebpf, EbpfLoader,
-    programs::{Program, SchedClassifier, Xdp},
+    Ebpf, EbpfLoader, VerifierLogLevel,
+    programs::{Program, ProgramError, ProgramFd, SchedClassifier},
 };
 use aya_log::EbpfLogger;
 use tokio::io::{Interest, unix::AsyncFd};
-use tracing::{Level, warn};
+use tracing::Level;
 
 use super::{
     maps::{self, Maps},
+    migration::{Migration, Pinned},
     pins::{self, Lock},
 };
 
@@ -24,94 +31,200 @@ pub const INGRESS_L3: &str = "sluice_in_l3";
 pub const EGRESS_L3: &str = "sluice_out_l3";
 pub const LOOPBACK: &str = "sluice_lo";
 const XDP: &str = "sluice_xdp";
+/// Is never attached. The CLI runs it.
+pub const EXPLAIN: &str = "sluice_explain";
 
-pub struct Programs(Ebpf);
+/// Programs that the verifier has passed, and that the node knows nothing of yet.
+pub struct Loaded {
+    object: Ebpf,
+    wanted_flows: u32,
+    found: Pinned,
+    is_migration: bool,
+}
 
-impl Programs {
-    /// Creates the maps that are not pinned yet, and loads the programs that every node needs.
-    /// Nothing is attached or replaced, so a failure leaves the old programs serving.
-    pub fn load(_: &Lock, max_flows: u32) -> Result<(Self, Maps)> {
-        if maps::pinned_layout()?.is_none() {
-            // What a start that did not finish has left may be of any layout.
-            for name in Maps::NAMES {
-                pins::remove(&pins::maps().join(name))?;
-            }
-        }
+impl Loaded {
+    /// Loads the programs that this node needs. That changes nothing and takes no lock, so a
+    /// failure leaves the old programs, and the old agent, serving.
+    pub fn new(wanted_flows: u32) -> Result<Self> {
+        let found = Pinned::read()?;
+        let max_flows = found.room_for(wanted_flows)?;
+        let is_migration = found.must_migrate(max_flows);
         let log_level = if tracing::enabled!(Level::DEBUG) {
             aya_log::Level::Debug as u8
         } else {
             0
         };
         let tentative = (max_flows / 8).max(1024);
-        let mut loader = EbpfLoader::new();
+        let mut loader = loader();
         loader
-            .btf(None)
             .override_global(aya_log::LEVEL, &log_level, true)
             .map_max_entries("flows", max_flows)
             .map_max_entries("claims", max_flows * 2)
             .map_max_entries("flows_lru", tentative)
             .map_max_entries("claims_lru", tentative * 2)
             .map_max_entries("affinity", tentative);
-        for name in Maps::NAMES {
+        for name in found.to_keep(is_migration) {
             loader.map_pin_path(name, pins::maps().join(name));
         }
-        let mut programs = Self(loader.load(OBJECT).context("creating the maps")?);
+        let mut object = loader.load(OBJECT).context("creating the maps")?;
+
+        let is_needed = |name: &str| match name {
+            INGRESS | EGRESS | LOOPBACK => true,
+            EXPLAIN => false,
+            _ => pins::programs().join(name).exists(),
+        };
+        thread::scope(|scope| {
+            let needed = object.programs_mut().filter(|(name, _)| is_needed(name));
+            let loads: BTreeMap<_, _> = needed
+                .map(|(name, program)| (name, scope.spawn(|| load(program))))
+                .collect();
+            loads.into_iter().try_for_each(|(name, load)| {
+                let outcome = load.join().unwrap_or_else(|_| Err(anyhow!("it panicked")));
+                outcome.with_context(|| format!("loading program {name}"))
+            })
+        })?;
+        Ok(Self {
+            object,
+            wanted_flows,
+            found,
+            is_migration,
+        })
+    }
+
+    /// Pins the maps and the programs. Nothing is attached or replaced yet.
+    pub fn install(mut self, _: &Lock) -> Result<(Programs, Maps)> {
+        // The lock's last holder may have changed the pins since.
+        if Pinned::read()? != self.found {
+            self = Self::new(self.wanted_flows)?;
+        }
+        let pin_maps = |folder: &Path| pin_missing_maps(&self.object, folder).map(drop);
+        if self.is_migration {
+            pins::remove(&pins::programs().join(EXPLAIN))?;
+            Migration::begin(pin_maps)?;
+        } else {
+            if self.found.layout.is_none() {
+                // What a start that did not finish has left may be of any layout.
+                pins::remove_folder(&pins::maps())?;
+            }
+            pin_maps(&pins::maps())?;
+            maps::seal(&pins::maps())?;
+        }
+        let mut programs = Programs {
+            object: Object(Arc::new(Mutex::new(self.object))),
+            classifiers: BTreeMap::new(),
+            ids: Vec::new(),
+        };
+        let loaded = programs.object.loaded_names();
+        for name in loaded {
+            programs.object.load_and_pin(&name)?;
+        }
         for name in [INGRESS, EGRESS, LOOPBACK] {
             programs.classifier(name)?;
         }
-        maps::seal()?;
-        let maps = Maps::open()?;
-        if maps.flows.capacity != max_flows {
-            warn!(
-                "the pinned maps keep their room for {} flows, not {max_flows}",
-                maps.flows.capacity
-            );
+        Ok((programs, Maps::open()?))
+    }
+}
+
+/// Gives the paths that were missing.
+fn pin_missing_maps(object: &Ebpf, folder: &Path) -> Result<Vec<PathBuf>> {
+    pins::create_folder(folder)?;
+    let mut missing = Vec::new();
+    for name in Maps::NAMES {
+        let pin = folder.join(name);
+        if !pin.exists() {
+            let map = object.map(name).with_context(|| format!("no map {name}"))?;
+            map.pin(&pin)
+                .with_context(|| format!("pinning {}", pin.display()))?;
+            missing.push(pin);
         }
-        Ok((programs, maps))
+    }
+    Ok(missing)
+}
+
+/// Is locked while the verifier works, so the programs are attached through handles of their own.
+#[derive(Clone)]
+struct Object(Arc<Mutex<Ebpf>>);
+
+impl Object {
+    fn lock(&self) -> MutexGuard<'_, Ebpf> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn classifier(&mut self, name: &str) -> Result<&mut SchedClassifier> {
-        Ok(self.loaded(name)?.try_into()?)
+    fn loaded_names(&self) -> Vec<String> {
+        let object = self.lock();
+        let loaded = object.programs().filter(|(_, it)| it.fd().is_ok());
+        loaded.map(|(name, _)| name.to_owned()).collect()
     }
 
-    pub fn xdp(&mut self) -> Result<&mut Xdp> {
-        Ok(self.loaded(XDP)?.try_into()?)
-    }
-
-    /// The kernel's IDs of the programs that are loaded.
-    pub fn ids(&self) -> Vec<u32> {
-        let loaded = self.0.programs().filter_map(|(_, it)| it.info().ok());
-        loaded.map(|info| info.id()).collect()
-    }
-
-    /// Pins again what has been unpinned, and gives the paths.
-    pub fn repin(&self) -> Result<Vec<std::path::PathBuf>> {
-        let mut repinned = Vec::new();
-        for name in Maps::NAMES {
-            let pin = pins::maps().join(name);
-            if let Some(map) = self.0.map(name).filter(|_| !pin.exists()) {
-                pins::prepare()?;
-                map.pin(&pin)?;
-                repinned.push(pin);
-            }
-        }
-        Ok(repinned)
-    }
-
-    fn loaded(&mut self, name: &str) -> Result<&mut Program> {
-        let program = self
-            .0
+    fn load_and_pin(&self, name: &str) -> Result<PathBuf> {
+        let mut object = self.lock();
+        let program = object
             .program_mut(name)
             .with_context(|| format!("no program {name}"))?;
         if program.fd().is_err() {
-            load_and_pin(program, name).with_context(|| format!("loading program {name}"))?;
+            load(program).with_context(|| format!("loading program {name}"))?;
         }
-        Ok(program)
+        let pin = pins::programs().join(name);
+        pins::replace(&pin, |draft| Ok(program.pin(draft)?))
+            .with_context(|| format!("pinning program {name}"))?;
+        Ok(pin)
+    }
+}
+
+pub struct Programs {
+    object: Object,
+    classifiers: BTreeMap<String, SchedClassifier>,
+    ids: Vec<u32>,
+}
+
+impl Programs {
+    pub fn classifier(&mut self, name: &str) -> Result<&mut SchedClassifier> {
+        Ok(match self.classifiers.entry(name.to_owned()) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                let program = SchedClassifier::from_pin(self.object.load_and_pin(name)?)?;
+                self.ids.push(program.info()?.id());
+                new.insert(program)
+            }
+        })
+    }
+
+    pub fn xdp(&self) -> Result<ProgramFd> {
+        self.object.load_and_pin(XDP)?;
+        let object = self.object.lock();
+        let program = object.program(XDP).context("no XDP program")?;
+        Ok(program.fd()?.try_clone()?)
+    }
+
+    /// The kernel's IDs of the TC programs that may be attached.
+    pub fn ids(&self) -> &[u32] {
+        &self.ids
+    }
+
+    /// A job that loads and pins the program that only the CLI needs.
+    pub fn explainer(&self) -> impl FnOnce() -> Result<()> + Send + use<> {
+        let object = self.object.clone();
+        move || object.load_and_pin(EXPLAIN).map(drop)
+    }
+
+    /// Pins again what has been unpinned, and gives the paths.
+    pub fn repin(&self) -> Result<Vec<PathBuf>> {
+        if self.object.0.try_lock().is_err() {
+            return Ok(Vec::new());
+        }
+        pins::prepare()?;
+        let mut missing = pin_missing_maps(&self.object.lock(), &pins::maps())?;
+        for name in self.object.loaded_names() {
+            if !pins::programs().join(&name).exists() {
+                missing.push(self.object.load_and_pin(&name)?);
+            }
+        }
+        Ok(missing)
     }
 
     /// A task that passes the programs' debug events on to the log.
     pub fn debug_events(&mut self) -> Result<impl Future<Output = Result<()>> + use<>> {
-        let logger = EbpfLogger::init(&mut self.0)?;
+        let logger = EbpfLogger::init(&mut self.object.lock())?;
         // SAFETY: The logger owns its ring's descriptor, and never replaces it.
         let registered = unsafe { AsyncFd::register_with_interest(logger, Interest::READABLE) };
         let mut logger = registered.map_err(std::io::Error::from)?;
@@ -127,10 +240,7 @@ impl Programs {
 
 /// Has the verifier check every program, over maps of their own. Nothing on the node changes.
 pub fn try_all() -> Result<Vec<(String, Result<()>)>> {
-    let mut object = EbpfLoader::new()
-        .btf(None)
-        .load(OBJECT)
-        .context("creating the maps")?;
+    let mut object = loader().load(OBJECT).context("creating the maps")?;
     let mut outcomes: Vec<_> = (object.programs_mut())
         .map(|(name, program)| (name.to_owned(), load(program)))
         .collect();
@@ -138,18 +248,32 @@ pub fn try_all() -> Result<Vec<(String, Result<()>)>> {
     Ok(outcomes)
 }
 
-fn load(program: &mut Program) -> Result<()> {
-    match program {
-        Program::Xdp(xdp) => Ok(xdp.load()?),
-        other => Ok(<&mut SchedClassifier>::try_from(other)?.load()?),
-    }
+fn loader<'a>() -> EbpfLoader<'a> {
+    let mut loader = EbpfLoader::new();
+    // Statistics would follow the verdict in the log.
+    loader.btf(None).verifier_log_level(VerifierLogLevel::DEBUG);
+    loader
 }
 
-fn load_and_pin(program: &mut Program, name: &str) -> Result<()> {
-    load(program)?;
-    let pin = pins::programs().join(name);
-    pins::remove(&pin)?;
-    Ok(program.pin(pin)?)
+fn load(program: &mut Program) -> Result<()> {
+    /// The verifier's log runs to megabytes, and its verdict is at the end.
+    const LAST_LINES: usize = 12;
+    let loaded = match program {
+        Program::Xdp(xdp) => xdp.load(),
+        other => <&mut SchedClassifier>::try_from(other)?.load(),
+    };
+    loaded.map_err(|error| match error {
+        ProgramError::LoadError {
+            io_error,
+            verifier_log,
+        } => {
+            let log = verifier_log.to_string();
+            let lines: Vec<_> = log.lines().collect();
+            let end = lines[lines.len().saturating_sub(LAST_LINES)..].join("\n");
+            anyhow!("{io_error}. The verifier ends with:\n{end}")
+        }
+        other => other.into(),
+    })
 }
 
 /// Names the capabilities that are missing, where the kernel would only say "not permitted".

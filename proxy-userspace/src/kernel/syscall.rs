@@ -80,11 +80,20 @@ impl Link {
 
     /// Puts `program` before all others. Fails with `EINVAL` on a kernel without TCX.
     pub fn first_on(device: u32, hook: TcxHook, program: BorrowedFd<'_>) -> io::Result<Self> {
-        const LINK_CREATE: libc::c_int = 28;
         const BEFORE: u32 = 1 << 3;
-        let mut arguments = [number(program), device, hook as u32, BEFORE];
+        Self::create(program, device, hook as u32, BEFORE)
+    }
+
+    pub fn native_xdp(device: u32, program: BorrowedFd<'_>) -> io::Result<Self> {
+        const XDP: u32 = 37;
+        const IN_THE_DRIVER: u32 = 1 << 2;
+        Self::create(program, device, XDP, IN_THE_DRIVER)
+    }
+
+    fn create(program: BorrowedFd<'_>, device: u32, hook: u32, flags: u32) -> io::Result<Self> {
+        const LINK_CREATE: libc::c_int = 28;
         // SAFETY: No argument is an address.
-        unsafe { bpf_open(LINK_CREATE, &mut arguments) }.map(Self)
+        unsafe { bpf_open(LINK_CREATE, &mut [number(program), device, hook, flags]) }.map(Self)
     }
 
     pub fn pin(&self, pin: &Path) -> io::Result<()> {

@@ -1,6 +1,6 @@
 //! Reads and disturbs a node's BPF state from outside the agent.
 
-use std::net::IpAddr;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use anyhow::{Context, Result, ensure};
 use aya::{
@@ -139,4 +139,28 @@ impl Stranger {
         let program = self.0.program_mut("count_tc").context("no count_tc")?;
         Ok(program.try_into()?)
     }
+}
+
+/// Every pin's path, with its inode's number, which changes when it is pinned anew.
+pub fn pinned_ids(node: &Machine) -> Result<BTreeMap<String, String>> {
+    let listed = node.run(&format!("find {PINS} -type f -printf %p=%i\\n"))?;
+    let pins = listed.lines().filter_map(|line| line.split_once('='));
+    Ok(pins
+        .map(|(path, inode)| (path.to_owned(), inode.to_owned()))
+        .collect())
+}
+
+/// Waits for the program that is pinned last, after the first sync, and for the pins of pods that
+/// have gone to follow them.
+pub fn await_all_pinned(node: &Machine) -> Result<()> {
+    eventually("the pins are complete", || {
+        node.run(&format!("ls {PINS}/programs/sluice_explain"))?;
+        let devices = node.run("ls /sys/class/net")?;
+        let known = entries::<u32, [u8; 48]>(node, "devices")?.len();
+        ensure!(
+            devices.lines().count() == known,
+            "the agent knows {known} devices"
+        );
+        Ok(())
+    })
 }

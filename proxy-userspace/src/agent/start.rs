@@ -1,0 +1,194 @@
+//! Wires the agent's parts together: first those that only read, then those that need the lock.
+
+use std::{collections::BTreeSet, future::pending, sync::Arc};
+
+use anyhow::Result;
+use prometheus_client::registry::Registry;
+use tokio::{
+    sync::{oneshot, watch},
+    task::spawn_blocking,
+};
+use tracing::warn;
+
+use super::{Parts, flows, on_thread, source, sync};
+use crate::{
+    config::{self, Config, Source},
+    devices::{Devices, repairs::Repairs},
+    events::Events,
+    health::{
+        self, Health,
+        node_ports::{self, Checks},
+    },
+    http::Port,
+    kernel::{migration::Migration, pins::Lock, programs::Loaded},
+    metrics::{self, Answers, sync::SyncMetrics},
+    on_link,
+    tuning::{self, obstacles::Lookout},
+};
+
+/// An agent that could take the node over, and has changed nothing on it.
+pub struct Candidate {
+    config: Config,
+    parts: Parts,
+    registry: Registry,
+    feed: source::Feed,
+    events: Events,
+    health_port: Port,
+    metrics_port: Port,
+    loaded: Loaded,
+}
+
+pub struct Agent {
+    /// All that may change the node.
+    pub writers: Parts,
+    /// These go on answering with what the writers said last.
+    pub ports: Parts,
+    pub health: watch::Receiver<Health>,
+}
+
+impl Candidate {
+    pub async fn prepare(mut config: Config) -> Result<Self> {
+        let open = |setting, address| Port::open(setting, address, config.must_bind);
+        let health_port = open("healthzBindAddress", config.health_address)?;
+        let metrics_port = open("metricsBindAddress", config.metrics_address)?;
+
+        // The lists arrive while the programs load.
+        let max_flows = config.max_flows;
+        let loading = spawn_blocking(move || Loaded::new(max_flows));
+        let (mut parts, mut registry) = (Parts::new(), Registry::default());
+        let source = std::mem::replace(&mut config.source, Source::Manifests("".into()));
+        let (feed, events) =
+            source::start(source, &mut config.rules, &mut registry, &mut parts).await?;
+        if let Some(path) = config.file.take() {
+            parts.spawn(config::file::stays_unchanged(path));
+        }
+        Ok(Self {
+            loaded: loading.await??,
+            config,
+            parts,
+            registry,
+            feed,
+            events,
+            health_port,
+            metrics_port,
+        })
+    }
+
+    /// An agent that cannot reach the API server must not displace one that can.
+    pub fn has_heard_from_source(&mut self) -> Result<bool> {
+        self.parts.try_join_next().transpose()?.transpose()?;
+        Ok(!self.feed.changes.is_empty())
+    }
+
+    /// While it `is_relief` for another agent, that one answers on the ports until the first sync.
+    pub async fn start(self, lock: &Lock, is_relief: bool) -> Result<Agent> {
+        let Self {
+            config,
+            parts: mut writers,
+            mut registry,
+            events,
+            ..
+        } = self;
+        let timeouts = tuning::conntrack(&config.conntrack, config.fast_path);
+        let mut lookout = Lookout::new(config.fast_path)?;
+        let (mut programs, maps) = self.loaded.install(lock)?;
+        let maps = Arc::new(maps);
+        let obstacles = lookout.look()?;
+        maps.change_settings(|settings| {
+            settings.obstacles = obstacles;
+            settings.fast_path = config.fast_path;
+            settings.timeouts = timeouts;
+            settings.source_ports = config.source_ports;
+            settings.masquerade_mark = config.masquerade_mark;
+        })?;
+        writers.spawn(lookout.follow(maps.clone()));
+        writers.spawn(programs.debug_events()?);
+        let migration = spawn_blocking(Migration::resume).await??;
+        let flows = flows::Keeper::before_attaching(maps.clone(), &mut registry)?;
+
+        let metrics = SyncMetrics::register(&mut registry);
+        let repairs = Repairs::register(&mut registry);
+        let [healthz, livez] =
+            ["healthz", "livez"].map(|name| Answers::register(&mut registry, name));
+        let (health_in, health) = watch::channel(Health::new(config.sync_period));
+        let (checks_in, checks) = watch::channel(Checks::new());
+        let mut ports = Parts::new();
+        ports.spawn(node_ports::serve(checks, health.clone(), events.clone()));
+        for (port, routes) in [
+            (self.health_port, health::routes(&health, healthz, livez)),
+            (
+                self.metrics_port,
+                metrics::routes(registry, maps.clone(), config.mode, &config.effective),
+            ),
+        ] {
+            let health = health.clone();
+            ports.spawn(async move {
+                if is_relief {
+                    synced(health).await;
+                }
+                port.serve(routes).await
+            });
+        }
+        writers.spawn(after_sync(health.clone(), programs.explainer())?);
+
+        let (addresses_in, addresses) = watch::channel(BTreeSet::new());
+        let (subnets_in, subnets) = watch::channel(Vec::new());
+        let (covered, is_covered) = oneshot::channel();
+        let devices = Devices::adopt(config.devices, programs, maps.clone(), repairs.clone())?;
+        writers.spawn(on_thread("devices", || {
+            devices.follow(migration, addresses_in, subnets_in, covered)
+        })?);
+
+        // Services wait for every device, or a flow could be translated one way only.
+        if is_covered.await.is_ok() {
+            let (synced_in, synced) = watch::channel(());
+            flows.start(addresses.clone(), synced, &mut writers)?;
+            let on_link = on_link::follow(maps.clone(), addresses.clone(), subnets, repairs);
+            writers.spawn(on_thread("on-link", || on_link)?);
+            let inputs = sync::Inputs {
+                rules: config.rules,
+                node_ip: config.node_ip,
+                period: config.sync_period,
+                changes: self.feed,
+                addresses,
+            };
+            let audience = sync::Audience {
+                health: health_in,
+                checks: checks_in,
+                metrics,
+                events,
+                synced: synced_in,
+            };
+            writers.spawn(on_thread("sync", || sync::run(inputs, maps, audience))?);
+        }
+        Ok(Agent {
+            writers,
+            ports,
+            health,
+        })
+    }
+}
+
+/// Waits until the first sync is in the kernel.
+pub async fn synced(mut health: watch::Receiver<Health>) {
+    if health.wait_for(Health::has_synced).await.is_err() {
+        pending::<()>().await;
+    }
+}
+
+/// Keeps the loading of `explain`'s program off the way to the first served packet.
+fn after_sync(
+    health: watch::Receiver<Health>,
+    load: impl FnOnce() -> Result<()> + Send + 'static,
+) -> Result<impl Future<Output = Result<()>>> {
+    let loaded = on_thread("explain", async || {
+        synced(health).await;
+        load()
+    })?;
+    Ok(async {
+        if let Err(error) = loaded.await {
+            warn!("{error:#}");
+        }
+        pending().await
+    })
+}

@@ -1,0 +1,159 @@
+//! Flows that must come through whatever is done to the agent.
+
+use std::{
+    collections::VecDeque,
+    net::SocketAddr,
+    sync::atomic::{AtomicBool, Ordering},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use lab::{
+    Answer, Connection, Datagrams, Family, Frontend, Lab, Machine, Outcome, Pod, Protocol, Service,
+};
+
+enum Socket {
+    Tcp(Connection),
+    Udp(Datagrams),
+}
+
+/// A flow that is held open, with the backend and the source that it began with.
+pub struct Held {
+    socket: Socket,
+    name: String,
+    to: SocketAddr,
+    pub first: Answer,
+}
+
+impl Held {
+    pub fn open(client: &Machine, protocol: Protocol, to: SocketAddr) -> Result<Self> {
+        let name = format!("{protocol} from {client} to {to}");
+        let mut socket = match protocol {
+            Protocol::Tcp => Socket::Tcp(client.connect(to)?),
+            Protocol::Udp => Socket::Udp(client.udp(Family::of(to.ip()))?),
+        };
+        let first = socket
+            .ask(to)?
+            .answer()
+            .with_context(|| format!("opening {name}"))?;
+        Ok(Self {
+            socket,
+            name,
+            to,
+            first,
+        })
+    }
+
+    pub fn ask(&mut self) -> Result<Outcome> {
+        self.socket.ask(self.to)
+    }
+
+    /// Fails unless the same backend answers, and sees the same address and port.
+    pub fn check(&mut self) -> Result<()> {
+        let expected = Outcome::Answered(self.first.clone());
+        self.ask()?.is(&expected).with_context(|| self.name.clone())
+    }
+
+    pub fn close(self) -> Result<()> {
+        match self.socket {
+            Socket::Tcp(connection) => connection.close().context(self.name),
+            Socket::Udp(_) => Ok(()),
+        }
+    }
+}
+
+impl Socket {
+    fn ask(&mut self, to: SocketAddr) -> Result<Outcome> {
+        match self {
+            Self::Tcp(connection) => connection.ask(),
+            Self::Udp(socket) => socket.ask(to),
+        }
+    }
+}
+
+/// A Service with two backends on the last node, and every kind of client on the first.
+pub struct Stage<'a> {
+    lab: &'a Lab,
+    pub web: Service,
+    pub client: Pod,
+    _backends: [Pod; 2],
+}
+
+impl<'a> Stage<'a> {
+    pub fn new(lab: &'a Lab) -> Result<Self> {
+        let far = lab.nodes.len() - 1;
+        let backends = [lab.add_pod("a", far)?, lab.add_pod("b", far)?];
+        let web = lab.service("web").exposed();
+        Ok(Self {
+            lab,
+            client: lab.add_pod("client", 0)?,
+            web: lab.publish(web.backends(&[&backends[0], &backends[1]]))?,
+            _backends: backends,
+        })
+    }
+
+    fn ways(&self) -> [(&Machine, SocketAddr); 3] {
+        [
+            (&self.client, self.web.cluster_ip()),
+            (self.lab.node(0), self.web.cluster_ip()),
+            (&self.lab.outside_client, self.web.at(Frontend::NodePort(0))),
+        ]
+    }
+
+    /// Opens `each` flows of each protocol from each client.
+    pub fn hold(&self, each: usize) -> Result<Vec<Held>> {
+        let mut held = Vec::new();
+        for (client, to) in self.ways() {
+            for protocol in Protocol::BOTH {
+                for _ in 0..each {
+                    held.push(Held::open(client, protocol, to)?);
+                }
+            }
+        }
+        Ok(held)
+    }
+
+    /// Does `work` while `held` are in constant use, and new connections come and go.
+    pub fn under_load<T>(&self, held: &mut [Held], work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut recent = VecDeque::new();
+        let mut ways = self.ways().into_iter().cycle();
+        let churn = || {
+            let (client, to) = ways.next().context("no client")?;
+            recent.push_back(Held::open(client, Protocol::Tcp, to)?);
+            recent.iter_mut().try_for_each(Held::check)?;
+            let oldest = (recent.len() > 5).then(|| recent.pop_front()).flatten();
+            oldest.map_or(Ok(()), Held::close)
+        };
+        meanwhile(|| check_all(held), || meanwhile(churn, work))
+    }
+}
+
+pub fn check_all(held: &mut [Held]) -> Result<()> {
+    held.iter_mut().try_for_each(Held::check)
+}
+
+/// Repeats `step` on another thread during `work`, and once more after it.
+pub fn meanwhile<T>(
+    mut step: impl FnMut() -> Result<()> + Send,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    /// Leaves a small machine some time for the work.
+    const PAUSE: Duration = Duration::from_millis(1);
+    let is_done = AtomicBool::new(false);
+    thread::scope(|scope| {
+        let steps = scope.spawn(|| {
+            let mut count = 0;
+            while !is_done.load(Ordering::Relaxed) {
+                step()?;
+                count += 1;
+                thread::sleep(PAUSE);
+            }
+            ensure!(count > 0, "nothing ran meanwhile");
+            step()
+        });
+        let outcome = work();
+        is_done.store(true, Ordering::Relaxed);
+        steps.join().expect("a step panicked").and(outcome)
+    })
+}
