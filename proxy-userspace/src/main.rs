@@ -10,9 +10,11 @@
 mod agent;
 mod cleanup;
 mod config;
+mod conntrack;
 mod devices;
 mod document;
 mod events;
+mod firewall;
 mod health;
 mod http;
 mod inspect;
@@ -20,11 +22,14 @@ mod kernel;
 mod logging;
 mod metrics;
 mod model;
+mod netlink;
 mod on_link;
 mod plan;
 mod reconcile;
+mod records;
 mod source;
 mod sweeper;
+mod takeover;
 mod tuning;
 
 use std::{env, io, process::ExitCode};

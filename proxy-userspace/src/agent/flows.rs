@@ -7,25 +7,46 @@ use prometheus_client::registry::Registry;
 use tokio::sync::watch;
 
 use super::{Parts, on_thread};
-use crate::{kernel::maps::Maps, sweeper};
+use crate::{
+    kernel::maps::Maps,
+    sweeper::{Metrics, expiry, stale::Sweeper},
+    takeover::Takeover,
+};
 
 pub struct Keeper {
     maps: Arc<Maps>,
+    metrics: Metrics,
+    sweeper: Sweeper,
+    takeover: Takeover,
 }
 
 impl Keeper {
-    pub fn before_attaching(maps: Arc<Maps>, _: &mut Registry) -> Result<Self> {
-        Ok(Self { maps })
+    pub fn before_attaching(maps: Arc<Maps>, registry: &mut Registry) -> Result<Self> {
+        let metrics = Metrics::register(registry);
+        Ok(Self {
+            sweeper: Sweeper::new(maps.clone(), metrics.clone())?,
+            takeover: Takeover::begin(maps.clone(), registry)?,
+            maps,
+            metrics,
+        })
     }
 
     /// `synced` changes after the first sync, and after each that wrote something.
     pub fn start(
         self,
         addresses: watch::Receiver<BTreeSet<IpAddr>>,
-        _synced: watch::Receiver<()>,
+        synced: watch::Receiver<()>,
         parts: &mut Parts,
     ) -> Result<()> {
-        parts.spawn(on_thread("sweeper", || sweeper::run(self.maps, addresses))?);
+        let (evicted_in, evicted) = watch::channel(());
+        let takeover = self.takeover.run(synced.clone(), evicted_in);
+        parts.spawn(on_thread("takeover", || takeover)?);
+        parts.spawn(on_thread("conntrack", || {
+            self.sweeper.run(synced, evicted)
+        })?);
+        parts.spawn(on_thread("sweeper", || {
+            expiry::run(self.maps, addresses, self.metrics)
+        })?);
         Ok(())
     }
 }

@@ -1,5 +1,6 @@
 //! Real sockets: the server on every machine, and the clients that question it.
 
+mod crowd;
 pub mod outcome;
 pub mod server;
 pub mod tcp;

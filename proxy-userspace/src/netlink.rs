@@ -1,0 +1,158 @@
+//! A blocking netlink socket for netfilter's subsystems.
+//!
+//! Their tables can have millions of entries, so a dump is read in place, a datagram at a time,
+//! and changes are sent many at once. The packet crates allocate for every attribute.
+
+mod wire;
+
+use std::io;
+
+use anyhow::{Result, bail};
+use netlink_sys::{Socket, protocols::NETLINK_NETFILTER};
+use nix::{
+    errno::Errno,
+    libc::MSG_DONTWAIT,
+    sys::socket::{setsockopt, sockopt::SndBufForce},
+};
+use rtnetlink::packet_core::{NLM_F_ACK, NLM_F_DUMP};
+
+use self::wire::Reply;
+pub use self::wire::{Attributes, Header, Writer};
+
+/// The kernel fills no larger datagram.
+const DATAGRAM: usize = 32 << 10;
+
+pub struct Netlink {
+    socket: Socket,
+    buffer: Vec<u8>,
+}
+
+impl Netlink {
+    pub fn netfilter() -> Result<Self> {
+        Self::open(NETLINK_NETFILTER)
+    }
+
+    pub fn open(protocol: isize) -> Result<Self> {
+        let mut socket = Socket::new(protocol)?;
+        socket.bind_auto()?;
+        socket.set_cap_ack(true)?;
+        Ok(Self {
+            socket,
+            buffer: Vec::with_capacity(DATAGRAM),
+        })
+    }
+
+    pub fn socket(&self) -> &Socket {
+        &self.socket
+    }
+
+    /// Visits each object, with its family. A dump that fails is left half read, so it uses the
+    /// socket up. One that the kernel had to interrupt fails at its end.
+    pub fn dump(
+        mut self,
+        header: Header,
+        filter: impl FnOnce(&mut Writer),
+        visit: impl FnMut(u8, Attributes<'_>) -> Result<()>,
+    ) -> Result<()> {
+        self.exchange(header.with(NLM_F_DUMP), filter, visit)
+    }
+
+    /// Makes one request, and visits its answer if it has one.
+    pub fn ask(
+        &mut self,
+        header: Header,
+        attributes: impl FnOnce(&mut Writer),
+        mut visit: impl FnMut(Attributes<'_>),
+    ) -> Result<()> {
+        self.exchange(header.with(NLM_F_ACK), attributes, |_, answer| {
+            visit(answer);
+            Ok(())
+        })
+    }
+
+    /// Sends requests that ask for no answer, and gives the errors of those that failed.
+    pub fn tell(&mut self, requests: &Writer) -> Result<Vec<Errno>> {
+        let bytes = requests.bytes();
+        if bytes.len() > DATAGRAM {
+            // If this is refused, sending says whether it was needed.
+            let _ = setsockopt(&self.socket, SndBufForce, &(2 * bytes.len()));
+        }
+        // The kernel has carried them all out when this returns.
+        self.socket.send(bytes, 0)?;
+        let mut errors = Vec::new();
+        self.drain(|reply| {
+            if let Reply::End(Err(error)) = reply {
+                errors.push(error);
+            }
+            Ok(())
+        })?;
+        Ok(errors)
+    }
+
+    /// Visits the events that have come. Fails with `ENOBUFS` if some were lost.
+    pub fn events(&mut self, mut visit: impl FnMut(Attributes<'_>) -> Result<()>) -> Result<()> {
+        self.drain(|reply| match reply {
+            Reply::Object(_, attributes) => visit(attributes),
+            _ => Ok(()),
+        })
+    }
+
+    fn drain(&mut self, mut visit: impl FnMut(Reply<'_>) -> Result<()>) -> Result<()> {
+        loop {
+            match self.receive(MSG_DONTWAIT) {
+                Ok(()) => wire::replies(&self.buffer).try_for_each(&mut visit)?,
+                Err(Errno::EAGAIN) => return Ok(()),
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+
+    fn exchange(
+        &mut self,
+        header: Header,
+        attributes: impl FnOnce(&mut Writer),
+        mut visit: impl FnMut(u8, Attributes<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let mut request = Writer::default();
+        request.message(header, attributes);
+        self.socket.send(request.bytes(), 0)?;
+        let mut is_whole = true;
+        loop {
+            self.receive(0)?;
+            for reply in wire::replies(&self.buffer) {
+                match reply {
+                    Reply::Object(family, attributes) => visit(family, attributes)?,
+                    Reply::Interrupted => is_whole = false,
+                    Reply::End(Ok(())) if !is_whole => bail!("the table changed while it was read"),
+                    Reply::End(outcome) => return Ok(outcome?),
+                }
+            }
+        }
+    }
+
+    fn receive(&mut self, flags: i32) -> Result<(), Errno> {
+        loop {
+            self.buffer.clear();
+            match self.socket.recv(&mut self.buffer, flags) {
+                Ok(_) => return Ok(()),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(Errno::from_raw(error.raw_os_error().unwrap_or(0))),
+            }
+        }
+    }
+}
+
+/// The kernel's part in an error.
+pub fn errno(error: &anyhow::Error) -> Option<Errno> {
+    let of_io = || error.downcast_ref::<io::Error>()?.raw_os_error();
+    let direct = error.downcast_ref().copied();
+    direct.or_else(|| of_io().map(Errno::from_raw))
+}
+
+/// Gives `None` where the object is not there.
+pub fn if_present<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if errno(&error) == Some(Errno::ENOENT) => Ok(None),
+        other => other.map(Some),
+    }
+}

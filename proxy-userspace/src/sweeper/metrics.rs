@@ -1,0 +1,78 @@
+//! What the sweeper has done.
+
+use std::{sync::atomic::AtomicU64, time::Duration};
+
+use prometheus_client::{
+    metrics::{
+        counter::Counter,
+        family::Family as Series,
+        gauge::Gauge,
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::Registry,
+};
+
+use crate::plan::Family;
+
+type Labels = [(&'static str, &'static str); 1];
+
+#[derive(Clone)]
+pub struct Metrics {
+    duration: Series<Labels, Histogram>,
+    deleted: Series<Labels, Counter>,
+    pub(super) failures: Counter,
+    pub(super) inherited: Gauge<u64, AtomicU64>,
+}
+
+impl Metrics {
+    pub fn register(registry: &mut Registry) -> Self {
+        let metrics = Self {
+            duration: Series::new_with_constructor(|| {
+                Histogram::new(exponential_buckets(0.001, 2.0, 15))
+            }),
+            deleted: Series::default(),
+            failures: Counter::default(),
+            inherited: Gauge::default(),
+        };
+        for family in [Family::V4, Family::V6] {
+            drop(metrics.duration.get_or_create(&labels(family)));
+            drop(metrics.deleted.get_or_create(&labels(family)));
+        }
+        registry.register(
+            "kubeproxy_conntrack_reconciler_sync_duration_seconds",
+            "How long a sweep of conntrack took",
+            metrics.duration.clone(),
+        );
+        registry.register(
+            "kubeproxy_conntrack_reconciler_deleted_entries",
+            "Stale UDP entries deleted from conntrack",
+            metrics.deleted.clone(),
+        );
+        registry.register(
+            "sluice_conntrack_sweep_failures",
+            "Sweeps of conntrack that did not finish",
+            metrics.failures.clone(),
+        );
+        registry.register(
+            "sluice_inherited_flows",
+            "Flows from before Sluice that conntrack still translates",
+            metrics.inherited.clone(),
+        );
+        metrics
+    }
+
+    pub(super) fn record(&self, family: Family, took: Duration, deleted: u64) {
+        let labels = labels(family);
+        self.deleted.get_or_create(&labels).inc_by(deleted);
+        self.duration
+            .get_or_create(&labels)
+            .observe(took.as_secs_f64());
+    }
+}
+
+fn labels(family: Family) -> Labels {
+    match family {
+        Family::V4 => [("ip_family", "IPv4")],
+        Family::V6 => [("ip_family", "IPv6")],
+    }
+}

@@ -1,0 +1,168 @@
+//! Records the flows that conntrack translates, so that the programs leave them to it.
+
+use std::{os::fd::AsFd as _, sync::Arc};
+
+use anyhow::Result;
+use proxy_common::{
+    flow::{Claim, Flow, Mode, Sent},
+    net::{Protocol, Tuple},
+    service::ServiceId,
+    time::{Instant, Timeouts},
+};
+use tokio::{
+    io::{Interest, unix::AsyncFd},
+    sync::watch,
+};
+use tracing::info;
+
+use crate::{
+    conntrack::{self, Arrivals, Entry, Stage},
+    kernel::{self, maps::Maps},
+};
+
+pub struct Heir {
+    maps: Arc<Maps>,
+    arrivals: Arrivals,
+}
+
+impl Heir {
+    /// Inherits the flows that there are.
+    pub fn begin(maps: Arc<Maps>) -> Result<Self> {
+        let arrivals = Arrivals::subscribe()?;
+        let count = inherit_all(&maps)?;
+        if count > 0 {
+            info!("{count} flows from before Sluice stay with conntrack");
+        }
+        Ok(Self { maps, arrivals })
+    }
+
+    /// Inherits those that come until the first sync, which `synced` tells of, is done.
+    pub async fn follow_until(mut self, mut synced: watch::Receiver<()>) -> Result<()> {
+        let timeouts = self.maps.settings()?.timeouts;
+        let socket = self.arrivals.netlink().socket().as_fd();
+        // SAFETY: The descriptor is owned, and never replaced.
+        let socket = unsafe {
+            AsyncFd::register_with_interest(socket.try_clone_to_owned()?, Interest::READABLE)
+        };
+        let socket = socket.map_err(std::io::Error::from)?;
+        loop {
+            tokio::select! {
+                ready = socket.readable() => ready?.clear_ready(),
+                changed = synced.changed() => break changed?,
+            }
+            self.arrivals
+                .each_redirected(|entry| inherit(&self.maps, entry, &timeouts).map(drop))?;
+        }
+        // An event tells of a connection's start, not of its handshake. And events can be off.
+        inherit_all(&self.maps).map(drop)
+    }
+}
+
+fn inherit_all(maps: &Maps) -> Result<u64> {
+    let (timeouts, mut count) = (maps.settings()?.timeouts, 0);
+    conntrack::each_redirected(|entry| {
+        count += u64::from(inherit(maps, entry, &timeouts)?);
+        Ok(())
+    })?;
+    Ok(count)
+}
+
+/// Gives whether it wrote a record.
+fn inherit(maps: &Maps, entry: &Entry, timeouts: &Timeouts) -> Result<bool> {
+    let (key, now) = (&entry.original, kernel::now()?);
+    let Some(flow) = record_of(entry, now, timeouts) else {
+        return Ok(false);
+    };
+    let is_outdated = |known: &Flow| {
+        known.is_expired(key.protocol, now, timeouts)
+            || known.mode.contains(Mode::INHERITED)
+                && !known.mode.contains(Mode::CONFIRMED)
+                && flow.mode.contains(Mode::CONFIRMED)
+    };
+    if maps.flow(key)?.is_some_and(|known| !is_outdated(&known)) {
+        return Ok(false);
+    }
+    file(maps, key, &flow)
+}
+
+/// A connection that has closed gets none, so that the next from its port is Sluice's.
+fn record_of(entry: &Entry, now: Instant, timeouts: &Timeouts) -> Option<Flow> {
+    let key = &entry.original;
+    if entry.stage == Stage::Closed || entry.zone != 0 {
+        return None;
+    }
+    let is_open = entry.stage != Stage::Opening;
+    let mut seen_at = now;
+    if key.protocol == Protocol::UDP {
+        // A record that outlived its entry would keep the client's datagrams from any translation.
+        let lifetime = if is_open {
+            timeouts.udp_stream
+        } else {
+            timeouts.udp
+        };
+        let idle = lifetime.saturating_sub(entry.timeout.saturating_mul(1000));
+        seen_at.millis = now.millis.wrapping_sub(idle);
+    }
+    let mut flow = Flow::inherited(key, &entry.reply.reversed(), is_open, seen_at);
+    if let Stage::HalfClosed(direction) = entry.stage {
+        flow.leg(direction).sent.insert(Sent::FIN);
+    }
+    Some(flow)
+}
+
+/// Writes an inherited flow's record and claims, unless a Service's flow has one of its tuples.
+pub fn file(maps: &Maps, key: &Tuple, flow: &Flow) -> Result<bool> {
+    let mut shadows = Vec::new();
+    for reply in flow.claims(key) {
+        match maps.owner(&reply)? {
+            Some((holder, _)) if holder == *key => {}
+            // The programs have taken this very flow, once translated, for one of no Service.
+            Some((holder, other))
+                if other.service == ServiceId::NONE && holder == reply.reversed() =>
+            {
+                shadows.push(holder);
+            }
+            Some(_) => return Ok(false),
+            None => {}
+        }
+    }
+    let is_tentative = usize::from(!flow.mode.contains(Mode::CONFIRMED));
+    let (flows, claims) = (maps.all_flows(), maps.all_claims());
+    flows[is_tentative].put(key, *flow)?;
+    flows[1 - is_tentative].remove(key)?;
+    for reply in flow.claims(key) {
+        claims[is_tentative].put(&reply, Claim::new(key, flow.opened_at))?;
+        claims[1 - is_tentative].remove(&reply)?;
+    }
+    for shadow in shadows {
+        maps.end_flow_if(&shadow, |other| other.service == ServiceId::NONE)?;
+    }
+    Ok(true)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proxy_common::net::{Address, Socket};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_udp_record_expires_with_its_entry(millis: u32, timeout in 0..=30_u32, is_open: bool) {
+            let socket = Socket::new(Address::default(), 53, Protocol::UDP);
+            let original = Tuple::new(socket, socket);
+            let stage = if is_open { Stage::Open } else { Stage::Opening };
+            let entry = Entry { original, reply: original, stage, timeout, mark: 0, zone: 0, id: 0 };
+            let timeouts = Timeouts::default();
+            let flow = record_of(&entry, Instant { millis }, &timeouts).unwrap();
+            let is_expired = |later: u32| {
+                let millis = millis.wrapping_add(timeout * 1000 + later);
+                flow.is_expired(Protocol::UDP, Instant { millis }, &timeouts)
+            };
+            prop_assert_eq!([is_expired(0), is_expired(1)], [false, true]);
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! Knows kube-proxy's rules in each of its modes, and removes them.
+//!
+//! Its chains that only let packets through stay. On a host whose policy is DROP, `KUBE-FORWARD`
+//! admits Services' marked packets, and the filter table's `KUBE-NODEPORTS` their health checks.
+
+use std::collections::HashSet;
+
+use anyhow::{Context as _, Result};
+
+use super::ipvs;
+use crate::{
+    firewall::{self, Chain, Removal, Table as _, nft},
+    kernel::maps::Maps,
+};
+
+/// All of nftables mode is in one table for each family.
+const OWN_TABLE: &str = "kube-proxy";
+/// The CNI's portmap plugin can be told to use these.
+const MARKING: &str = "KUBE-MARK-MASQ";
+const MASQUERADING: &str = "KUBE-POSTROUTING";
+
+/// Whether `table` holds nothing but kube-proxy's rules, or `chain` is one of those that go.
+pub fn is_kube_proxys(table: &str, chain: &str) -> bool {
+    let Some(name) = chain.strip_prefix("KUBE-") else {
+        return table == OWN_TABLE;
+    };
+    match (table, name) {
+        ("nat" | "filter" | "mangle", "PROXY-CANARY")
+        | ("nat" | "filter", "SERVICES" | "NODE-PORT")
+        | ("nat", "NODEPORTS" | "LOAD-BALANCER" | "MARK-MASQ" | "POSTROUTING")
+        | (
+            "filter",
+            "EXTERNAL-SERVICES"
+            | "PROXY-FIREWALL"
+            | "SOURCE-RANGES-FIREWALL"
+            | "IPVS-FILTER"
+            | "IPVS-OUT-FILTER",
+        ) => true,
+        ("nat", _) => name
+            .split_once('-')
+            .is_some_and(|(kind, _)| ["SVC", "SVL", "EXT", "FW", "SEP", "XLB"].contains(&kind)),
+        _ => false,
+    }
+}
+
+/// Names the places that hold its Service rules.
+pub fn find() -> Result<Vec<String>> {
+    let mut found = Vec::new();
+    for table in firewall::tables()? {
+        let has_services = match table.name() {
+            _ if !table.is_of_one_family() => false,
+            OWN_TABLE => true,
+            "nat" | "filter" => table
+                .has_chain("KUBE-SERVICES")
+                .with_context(|| format!("reading {table}"))?,
+            _ => false,
+        };
+        found.extend(has_services.then(|| table.to_string()));
+    }
+    found.extend(ipvs::device().map(|_| format!("device {}", ipvs::DEVICE)));
+    Ok(found)
+}
+
+pub fn remove(maps: &Maps) -> Result<()> {
+    for table in nft::tables()? {
+        if table.name() == OWN_TABLE && table.is_of_one_family() {
+            table.delete()?;
+        }
+    }
+    for table in firewall::tables()? {
+        let name = table.name();
+        if table.is_of_one_family() && ["nat", "filter", "mangle"].contains(&name) {
+            let stays = |chain: &str| !is_kube_proxys(name, chain);
+            let removed = table.remove(&stays, &|chains| choose(name, chains));
+            removed.with_context(|| table.to_string())?;
+        }
+    }
+    ipvs::remove(maps)
+}
+
+/// Its chains, and the rules in other chains that lead to them.
+fn choose(table: &str, chains: &[Chain]) -> Removal {
+    let is_its = |chain: &&Chain| is_kube_proxys(table, &chain.name);
+    let jumps = chains
+        .iter()
+        .filter(|chain| !is_its(chain))
+        .flat_map(|chain| chain.rules.iter().map(move |rule| (chain, rule)))
+        .filter_map(|(chain, rule)| Some((chain, rule.id, rule.jumps_to.as_deref()?)));
+    let is_marking_shared = jumps.clone().any(|(.., target)| target == MARKING);
+    let doomed = chains
+        .iter()
+        .filter(is_its)
+        .map(|chain| chain.name.as_str())
+        .filter(|name| !(is_marking_shared && [MARKING, MASQUERADING].contains(name)));
+    let is_doomed: HashSet<_> = doomed.clone().collect();
+    Removal {
+        rules: jumps
+            .filter(|(.., target)| is_doomed.contains(target))
+            .map(|(chain, id, _)| (chain.name.clone(), id))
+            .collect(),
+        chains: doomed.map(str::to_owned).collect(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::firewall::Rule;
+
+    fn chain(name: &str, targets: &[&str]) -> Chain {
+        let rule = |(id, target): (u64, &&str)| Rule {
+            id,
+            jumps_to: Some((*target).to_owned()),
+            ..Rule::default()
+        };
+        Chain {
+            name: name.to_owned(),
+            rules: (0..).zip(targets).map(rule).collect(),
+            ..Chain::default()
+        }
+    }
+
+    #[test]
+    fn the_kubelets_and_the_cnis_chains_stay() {
+        let kept = [
+            "KUBE-FORWARD",
+            "KUBE-NODEPORTS",
+            "KUBE-FIREWALL",
+            "KUBE-KUBELET-CANARY",
+            "KUBE-ROUTER-FORWARD",
+            "KUBE-POD-FW-ABC",
+        ];
+        let mut chains = kept.map(|name| chain(name, &[])).to_vec();
+        chains.push(chain("FORWARD", &["KUBE-FORWARD", "KUBE-SERVICES"]));
+        chains.push(chain("KUBE-SERVICES", &[]));
+        let expected = Removal {
+            rules: vec![("FORWARD".to_owned(), 1)],
+            chains: vec!["KUBE-SERVICES".to_owned()],
+        };
+        assert_eq!(choose("filter", &chains), expected);
+    }
+
+    #[test]
+    fn masquerading_stays_only_if_someone_else_asks_for_it() {
+        let mut chains = vec![
+            chain("POSTROUTING", &[MASQUERADING]),
+            chain(MASQUERADING, &[]),
+            chain(MARKING, &[]),
+            chain("KUBE-SEP-ABC", &[MARKING]),
+        ];
+        assert_eq!(choose("nat", &chains).chains.len(), 3);
+        chains.push(chain("CNI-DN-abc", &[MARKING]));
+        let removal = choose("nat", &chains);
+        assert_eq!(removal.chains, ["KUBE-SEP-ABC"]);
+        assert_eq!(removal.rules, []);
+    }
+}
