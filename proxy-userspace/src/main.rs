@@ -54,7 +54,14 @@ enum Command {
     #[command(flatten)]
     Inspect(inspect::Command),
     /// Detach the programs and remove the maps, which ends every translated flow
-    Cleanup,
+    Cleanup {
+        /// Then idle until SIGTERM. For the chart.
+        #[arg(long, hide = true)]
+        then_wait: bool,
+    },
+    /// Succeed if the agent in this container has finished its first sync. For readiness probes
+    #[command(after_help = "Example:\n  kubectl exec -n kube-system sluice-x7k2p -- sluice ready")]
+    Ready,
 }
 
 fn main() -> ExitCode {
@@ -62,7 +69,9 @@ fn main() -> ExitCode {
         Command::Run(flags) if flags.cleanup => cleanup::run(),
         Command::Run(flags) => agent::run(&flags),
         Command::Inspect(command) => command.run(&mut io::stdout().lock()),
-        Command::Cleanup => cleanup::run(),
+        Command::Cleanup { then_wait: false } => cleanup::run(),
+        Command::Cleanup { then_wait: true } => cleanup::run().and_then(|()| cleanup::then_wait()),
+        Command::Ready => agent::check_ready(),
     };
     match result {
         Err(error) if !is_broken_pipe(&error) => {
