@@ -8,7 +8,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::{
     devices::attach,
     kernel::pins::{self, Lock},
-    on_link, tuning,
+    on_link, takeover, tuning,
 };
 
 pub fn run() -> Result<()> {
@@ -19,6 +19,7 @@ pub fn run() -> Result<()> {
         return Ok(());
     }
     let _lock = Lock::acquire()?;
+    takeover::give_back();
     attach::detach_all()?;
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_io()
