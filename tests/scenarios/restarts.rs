@@ -5,6 +5,7 @@ mod drift;
 mod handover;
 pub mod kernel;
 mod migration;
+mod soak;
 pub mod traffic;
 
 use std::{thread, time::Instant};
@@ -28,6 +29,7 @@ pub fn scenarios() -> Vec<Scenario> {
             migration::scenarios(),
             drift::scenarios(),
             cleanup::scenarios(),
+            soak::scenarios(),
         ]
         .concat(),
     );

@@ -45,6 +45,13 @@ impl Held {
         })
     }
 
+    pub fn protocol(&self) -> Protocol {
+        match self.socket {
+            Socket::Tcp(_) => Protocol::Tcp,
+            Socket::Udp(_) => Protocol::Udp,
+        }
+    }
+
     pub fn ask(&mut self) -> Result<Outcome> {
         self.socket.ask(self.to)
     }
