@@ -80,6 +80,11 @@ struct Placed {
     is_overtaken: bool,
 }
 
+/// The node's addresses, as an agent would see them now.
+pub async fn local_addresses() -> Result<BTreeSet<IpAddr>> {
+    Ok(Watcher::start().await?.network.local_addresses())
+}
+
 impl Devices {
     pub fn adopt(
         options: Options,
