@@ -61,7 +61,7 @@ static RANGES: LpmTrie<InRange, u8, MAX_FRONTENDS> = LpmTrie::new();
 pub static MAGLEV: Sparse<Slot, MaglevPage, MAX_SERVICE_PORTS> = Sparse::new();
 /// The address of the node that an endpoint is on, for Services with direct server return.
 #[btf_map(name = "homes")]
-pub static HOMES: Sparse<Member, Address, MAX_ENDPOINTS> = Sparse::new();
+pub static HOMES: Sparse<Member, Address, { MAX_ENDPOINTS / 2 }> = Sparse::new();
 /// The addresses of the cluster's nodes, as a set, while any Service has direct server return.
 #[btf_map(name = "nodes")]
 pub static NODES: Sparse<Address, u8, MAX_SERVICE_PORTS> = Sparse::new();
@@ -78,7 +78,7 @@ pub static LISTENERS: Array<Lease, 2> = Array::new();
 pub static TURNS: Sparse<ServiceId, [u32; 2], MAX_SERVICE_PORTS> = Sparse::new();
 /// An endpoint's live flows, under least-connections. The agent adds the entries.
 #[btf_map(name = "loads")]
-pub static LOADS: Sparse<Member, i32, MAX_ENDPOINTS> = Sparse::new();
+pub static LOADS: Sparse<Member, i32, { MAX_ENDPOINTS / 2 }> = Sparse::new();
 #[btf_map(name = "tallies")]
 pub static TALLIES: LruPerCpuHashMap<ServiceId, Tally, 4096> = LruPerCpuHashMap::new();
 #[btf_map(name = "events")]

@@ -18,7 +18,7 @@ use crate::survey::all_of;
 
 pub fn scenarios() -> Vec<Scenario> {
     fn on_one_shape(shape: Shape) -> bool {
-        shape.proxy == Proxy::SLUICE_OFF
+        shape.proxy == Proxy::SLUICE
     }
     vec![
         Scenario::new(external_ip_of_a_node_takes_only_its_port).sampled(),

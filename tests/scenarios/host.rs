@@ -14,7 +14,7 @@ use crate::survey::all_reach;
 
 pub fn scenarios() -> Vec<Scenario> {
     fn with_reference(shape: Shape) -> bool {
-        matches!(shape.proxy, Proxy::SLUICE_OFF | Proxy::NFTABLES)
+        matches!(shape.proxy, Proxy::SLUICE | Proxy::NFTABLES)
             && matches!(shape.network, Network::Routed | Network::Vxlan)
     }
     vec![

@@ -5,12 +5,15 @@
 
 mod affinity;
 mod agent;
+mod algorithms;
 mod balancing;
 mod bytecode;
 mod claims;
 mod cli;
 mod configuration;
 mod control;
+mod direct_return;
+mod echo;
 mod endings;
 mod firewall;
 mod flows;
@@ -30,6 +33,7 @@ mod packets;
 mod reachability;
 mod refusal;
 mod restarts;
+mod shortcut;
 mod survey;
 mod sweeping;
 mod takeover;
@@ -53,6 +57,9 @@ fn main() -> std::process::ExitCode {
         inspection::scenarios(),
         packets::scenarios(),
         firewall::scenarios(),
+        shortcut::scenarios(),
+        algorithms::scenarios(),
+        direct_return::scenarios(),
         flows::scenarios(),
         links::scenarios(),
         agent::scenarios(),

@@ -1,21 +1,21 @@
 //! Packets that are easy to forget, from real sockets: large ones, errors, and those of odd devices.
 
-use std::{
-    net::{Ipv4Addr, SocketAddr, UdpSocket},
-    time::Duration,
-};
+use std::net::SocketAddr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use lab::{
     Family, Frontend, Lab, Machine, Network, Outcome, Protocol, Proxy, Scenario, Shape,
     TARGET_PORT, Tunnel, UPLINK, address::NODES, eventually,
 };
 
-use crate::survey::{all_of, all_reach, survey};
+use crate::{
+    echo::{self, Echo, publish_with_target_port},
+    survey::{all_of, all_reach, survey},
+};
 
 pub fn scenarios() -> Vec<Scenario> {
     fn tc(shape: Shape) -> bool {
-        matches!(shape.proxy, Proxy::SLUICE_OFF | Proxy::SLUICE_ALL)
+        matches!(shape.proxy, Proxy::SLUICE | Proxy::SLUICE_ALL)
             && shape.network != Network::Bridge { netfilter: true }
     }
     fn routed(shape: Shape) -> bool {
@@ -52,63 +52,33 @@ fn closed_backend_port_refuses(lab: &Lab) -> Result<()> {
     )
 }
 
-fn publish_with_target_port(lab: &Lab, service: &lab::Service, port: u16) -> Result<()> {
-    let mut slice = service.slice(lab.family);
-    for entry in slice["ports"].as_array_mut().context("no ports")? {
-        entry["port"] = port.into();
-    }
-    lab.apply_object(&slice)?;
-    lab.apply_object(&service.object())?;
-    lab.settle()
-}
-
 fn fragmented_datagrams_arrive_whole(lab: &Lab) -> Result<()> {
     let (near, far) = (lab.add_pod("near", 0)?, lab.add_pod("far", 1)?);
     let backend = lab.add_pod("backend", 1)?;
-    let echo = bind(&backend, SocketAddr::new(backend.address(lab.family), 7))?;
     let web = lab.service("echo").exposed().backends(&[&backend]);
-    publish_with_target_port(lab, &web, 7)?;
+    let echo = Echo::behind(lab, &web, &backend)?;
 
     let clients: [&Machine; _] = [&near, &far, lab.node(0), &lab.outside_client];
     // Under kube-proxy too, IPv6 fragments from a wider link do not make it into the overlay.
     let is_lost_anyway = lab.shape.network == Network::Vxlan && lab.family == Family::V6;
     for &client in &clients[..clients.len() - usize::from(is_lost_anyway)] {
         for to in lab.frontends_for(client).map(|frontend| web.at(frontend)) {
-            // Linux keeps no path MTU for an IPv4 address of its own, other than 127.0.0.1.
-            let is_own = to.is_ipv4() && to.ip() == client.address(lab.family);
-            let to = if is_own {
-                (Ipv4Addr::LOCALHOST, to.port()).into()
-            } else {
-                to
-            };
-            let socket = bind(client, SocketAddr::new(lab.family.unspecified(), 0))?;
+            let socket = echo::client(lab, client)?;
             // A datagram may be spent on learning the path's MTU.
             eventually(&format!("{client} has 4 kB echoed by {to}"), || {
-                echoes(&socket, to, &echo)
+                echo.trip(&socket, to, 4000)
             })?;
         }
     }
-    Ok(())
-}
-
-fn bind(machine: &Machine, address: SocketAddr) -> Result<UdpSocket> {
-    let socket = machine.enter(|| Ok(UdpSocket::bind(address)?))?;
-    socket.set_read_timeout(Some(Duration::from_millis(50)))?;
-    Ok(socket)
-}
-
-fn echoes(socket: &UdpSocket, to: SocketAddr, echo: &UdpSocket) -> Result<()> {
-    let (sent, mut received): (Vec<u8>, _) = ((0..=250).cycle().take(4000).collect(), [0; 5000]);
-    socket.send_to(&sent, to)?;
-    let (length, peer) = echo.recv_from(&mut received).context("at the backend")?;
-    echo.send_to(&received[..length], peer)?;
-    let (length, source) = socket
-        .recv_from(&mut received)
-        .context("back at the client")?;
-    ensure!(
-        received[..length] == sent && source == to,
-        "{length} bytes from {source}"
+    let (socket, own) = (
+        echo::client(lab, lab.node(0))?,
+        web.at(Frontend::NodePort(0)),
     );
+    for length in [1473, 2952, 2953, 65_000] {
+        eventually(&format!("the host has {length} bytes echoed"), || {
+            echo.trip(&socket, own, length)
+        })?;
+    }
     Ok(())
 }
 

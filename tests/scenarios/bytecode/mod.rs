@@ -1,8 +1,9 @@
 //! The loaded bytecode, on built packets. Every expectation is a whole frame.
 
 mod malformed;
-mod packet;
+pub mod packet;
 mod refusals;
+mod relay;
 mod rig;
 mod shortcut;
 mod tables;
@@ -23,7 +24,12 @@ pub fn scenarios() -> Vec<Scenario> {
         tables::scenarios(),
     ]
     .concat();
-    let fast = [shortcut::scenarios(), malformed::scenarios()].concat();
+    let fast = [
+        shortcut::scenarios(),
+        relay::scenarios(),
+        malformed::scenarios(),
+    ]
+    .concat();
     let slow = slow
         .into_iter()
         .map(|scenario| scenario.only(through_netfilter));

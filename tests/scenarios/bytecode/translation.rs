@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use anyhow::{Context, Result, ensure};
-use lab::{Lab, Scenario, eventually};
+use lab::{Frontend, Lab, Scenario, eventually};
 use serde_json::json;
 
 use super::{
@@ -174,8 +174,23 @@ fn fragment_before_its_first_is_dropped(lab: &Lab) -> Result<()> {
         rig.run(Ingress, &fragments[1])?
             .is(DROP, &rig.inbound(&fragments[1]))?;
     }
+    // These addresses may be the node's or another's as well, so only the first fragment can tell.
+    let others = [Frontend::NodePort(0), Frontend::ExternalIp].map(|at| rig.service.at(at));
+    for to in others.into_iter().chain([lab.node(0).endpoint(lab.family)]) {
+        let id = to.port();
+        for fragment in Packet::new(rig.client, to, Body::Udp(3000))
+            .fragments(id, 1200)
+            .iter()
+            .rev()
+        {
+            rig.run(Ingress, fragment)?;
+        }
+    }
     let counted = lab.node(0).counter("fragment_out_of_order")? - before;
-    ensure!(counted == 2, "{counted} were counted");
+    ensure!(
+        counted == 2 + 2 * others.len() as u64,
+        "{counted} were counted"
+    );
     Ok(())
 }
 

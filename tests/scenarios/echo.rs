@@ -1,0 +1,63 @@
+//! A UDP backend that the test itself plays, so that it sees each datagram whole.
+
+use std::{
+    net::{SocketAddr, UdpSocket},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use lab::{Lab, Machine, Service, stretched};
+
+const PORT: u16 = 7;
+
+pub struct Echo(pub UdpSocket);
+
+impl Echo {
+    /// Publishes `service` with the echo's port as its target.
+    pub fn behind(lab: &Lab, service: &Service, backend: &Machine) -> Result<Self> {
+        let socket = bind(backend, (backend.address(lab.family), PORT).into())?;
+        publish_with_target_port(lab, service, PORT)?;
+        Ok(Self(socket))
+    }
+
+    /// Sends `length` bytes there and back, and gives the source that the backend saw.
+    pub fn trip(&self, client: &UdpSocket, to: SocketAddr, length: usize) -> Result<SocketAddr> {
+        let sent: Vec<u8> = (0..=250).cycle().take(length).collect();
+        let mut received = vec![0; 1 << 16];
+        client.send_to(&sent, to)?;
+        let (length, peer) = self.0.recv_from(&mut received).context("at the backend")?;
+        ensure!(
+            received[..length] == sent,
+            "the backend got {length} other bytes"
+        );
+        self.0.send_to(&sent, peer)?;
+        let (length, source) = client
+            .recv_from(&mut received)
+            .context("back at the client")?;
+        ensure!(
+            received[..length] == sent && source == to,
+            "{length} bytes from {source}"
+        );
+        Ok(peer)
+    }
+}
+
+pub fn client(lab: &Lab, machine: &Machine) -> Result<UdpSocket> {
+    bind(machine, (lab.family.unspecified(), 0).into())
+}
+
+fn bind(machine: &Machine, address: SocketAddr) -> Result<UdpSocket> {
+    let socket = machine.enter(|| Ok(UdpSocket::bind(address)?))?;
+    socket.set_read_timeout(Some(stretched(Duration::from_millis(50))))?;
+    Ok(socket)
+}
+
+pub fn publish_with_target_port(lab: &Lab, service: &Service, port: u16) -> Result<()> {
+    let mut slice = service.slice(lab.family);
+    for entry in slice["ports"].as_array_mut().context("no ports")? {
+        entry["port"] = port.into();
+    }
+    lab.apply_object(&slice)?;
+    lab.apply_object(&service.object())?;
+    lab.settle()
+}
