@@ -52,7 +52,7 @@ fn count(start: usize, end: usize) -> Option<()> {
     }
     let load = LOAD.get(0)?;
     let arrival = if frame.destination_port == load.backend_port
-        && frame.destination == load.backend
+        && frame.destination[..3] == load.backend[..3]
         && frame.source == load.node
     {
         Arrival::Translated

@@ -13,7 +13,7 @@ pub struct Load {
 /// The index of each counter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Arrival {
-    /// From the node's address, to the backend's address and port.
+    /// From the node's address, to the backend's port and /24.
     Translated,
     /// Still from the client's address.
     Untranslated,

@@ -64,7 +64,7 @@ global!(
                 standing: Standing::READY,
                 ..Hop::default()
             };
-        } else if !route::find_hop(skb, cx, LOOPBACK) {
+        } else if !route::find_hop_with_mtu(skb, cx, LOOPBACK) {
             return Err(Counter::NoRoute);
         }
         if flow.mode.contains(Mode::TO_MASQUERADE) {

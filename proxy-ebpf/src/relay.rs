@@ -57,7 +57,7 @@ global!(
 fn find_hop(skb: Skb, cx: &mut Context, flow: &mut Flow) -> Result<(), Counter> {
     cx.translated = wrapper::tuple(flow);
     cx.translated.source = cx.key.source.unspecified();
-    if !route::find_hop(skb, cx, LOOPBACK) {
+    if !route::find_hop_with_mtu(skb, cx, LOOPBACK) {
         return Err(Counter::NoRoute);
     }
     // The other node would not trust any other address.

@@ -101,18 +101,12 @@ global!(
 );
 
 global!(
-    /// Sets the context's hop, for packets with its translated tuple that come in by `from`.
-    /// Fails if the node does not forward those.
+    /// Sets the context's hop but for its MTU, for packets with its translated tuple that come in
+    /// by `from`. Fails if the node does not forward those.
     pub fn find_hop(skb: Skb, cx: &mut Context, from: u32) -> bool {
         let (query, tuple, hop) = (&mut cx.query, &cx.translated, &mut cx.hop);
         *hop = Hop::default();
-        let routed_from = routed_as(from);
-        // The FIB tells a route's MTU only when a packet exceeds it.
-        hop.mtu = match query.ask(skb, tuple, routed_from, u16::MAX) {
-            Answer::NotForwarded => return false,
-            _ => query.length,
-        };
-        let answer = query.ask(skb, tuple, routed_from, 1);
+        let answer = query.ask(skb, tuple, routed_as(from), 1);
         hop.to = query.device;
         hop.macs = cast([query.next_hop_mac, query.source_mac]);
         hop.standing = match answer {
@@ -124,6 +118,18 @@ global!(
         };
         enter_by(hop, from);
         answer != Answer::NotForwarded
+    }
+);
+
+global!(
+    /// The FIB tells the MTU only when a packet exceeds it. It tells the device's, unless the route
+    /// has one that is locked.
+    pub fn find_hop_with_mtu(skb: Skb, cx: &mut Context, from: u32) -> bool {
+        cx.query.ask(skb, &cx.translated, routed_as(from), u16::MAX);
+        let mtu = cx.query.length;
+        let is_forwarded = find_hop(skb, cx, from);
+        cx.hop.mtu = mtu;
+        is_forwarded
     }
 );
 

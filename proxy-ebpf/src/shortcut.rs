@@ -41,7 +41,7 @@ pub fn take(skb: Skb, cx: &mut Context, flow: &mut Flow, direction: Direction) -
         }
     } else if !is_no_news_to_conntrack(cx, flow) {
         return None;
-    } else if !is_ready {
+    } else if !is_ready || cx.packet.wire_length > flow.leg(direction).hop.mtu.into() {
         see_go_in(skb, cx, flow, direction);
         return None;
     }
@@ -66,10 +66,10 @@ fn see_go_in(skb: Skb, cx: &Context, flow: &mut Flow, direction: Direction) {
     let leg = flow.leg(direction);
     match leg.hop.standing {
         Standing::UNKNOWN if leg.passed < PASSED_BEFORE_PROMOTION => leg.passed += 1,
-        Standing::UNKNOWN => {
+        standing if standing == Standing::UNKNOWN || leg.hop.is_ready_from(skb.device()) => {
+            leg.hop.standing = Standing::AWAITED;
             leg.hop.from = skb.device();
             leg.hop.class = cx.packet.ip.class;
-            leg.hop.standing = Standing::AWAITED;
         }
         // One of the two is forged, and must not get the hop that the other earns.
         Standing::AWAITED if leg.hop.from != skb.device() => leg.hop.standing = Standing::BARRED,
@@ -101,6 +101,8 @@ global!(
                     same_mac(header.destination, cx.query.next_hop_mac)
                 }) == Some(true));
         if is_repeatable && hop.standing == Standing::AWAITED {
+            // Only the stack knows every route's MTU. A longer packet earns the hop anew.
+            cx.hop.mtu = cx.packet.wire_length.try_into().unwrap_or(u16::MAX);
             cx.hop.mark = skb.mark();
             cx.hop.priority = skb.priority();
             route::publish(&cx.hop, hop);
@@ -126,7 +128,7 @@ global!(
             Direction::Forward => flow.inner(&cx.key),
             Direction::Reply => cx.key.reversed(),
         };
-        let has_hop = comes_from_its_source && route::find_hop(skb, cx, skb.device());
+        let has_hop = comes_from_its_source && route::find_hop_with_mtu(skb, cx, skb.device());
 
         // Before its first packet has passed, the whole flow can still take the stack.
         let is_first = flow.forward.sent.is_empty();

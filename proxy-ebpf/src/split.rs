@@ -69,13 +69,18 @@ global!(
         let whole = skb.with(Ethernet::LENGTH, |header: &mut Ipv4| header.length.get())?;
         let rest = whole.checked_sub(Ipv4::LENGTH)?.checked_sub(start)?;
         let length = rest.min(room);
+        // The kernel shortens only to 16 KiB or less, and older ones only while the UDP header is there.
+        let is_shortened = skb.resize(PAYLOAD.checked_add(start + length)?).is_some();
         repeat::until(u32::from(start.div_ceil(BITE)), |number| {
             let left = u32::from(start) - number * u32::from(BITE);
             let bite = left.min(BITE.into()).cast_signed();
             skb.change_room_after_ip_header(-bite).is_none()
         });
-        (skb.length() == u32::from(PAYLOAD + rest)).then_some(())?;
-        skb.resize(PAYLOAD + length)?;
+        let left = if is_shortened { length } else { rest };
+        (skb.length() == u32::from(PAYLOAD + left)).then_some(())?;
+        if !is_shortened {
+            skb.resize(PAYLOAD + length)?;
+        }
         if start == 0 {
             drop_checksum(skb)?;
         }

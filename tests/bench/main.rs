@@ -1,74 +1,114 @@
 //! `cargo xtask bench`: Sluice beside kube-proxy, all live at once and taking turns on one core.
 
-mod contender;
+mod balancing;
+mod chart;
+mod cores;
+mod pods;
+mod race;
 mod report;
 mod rounds;
+mod scale;
 mod sender;
+mod sockets;
+mod statistics;
 mod transit;
 
-use std::{process::ExitCode, time::Duration};
+use std::{fs, path::PathBuf, process::ExitCode};
 
 use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum, value_parser};
-use nix::{
-    sched::{CpuSet, sched_getaffinity, sched_setaffinity},
-    unistd::Pid,
-};
 
-use self::{
-    contender::Contender,
-    rounds::{SLICE, Workload, interleave},
-    transit::Transit,
-};
+use self::{race::Race, report::Verdict};
 
-/// Measures Sluice beside kube-proxy.
+/// Measures Sluice's datapath beside kube-proxy. `sweep` and `control` measure the agent.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench")]
 struct Options {
-    /// Run only these contenders; one alone suits `perf record`
-    #[arg(long, value_delimiter = ',')]
-    only: Vec<Contender>,
-    /// How long each contender runs in all
-    #[arg(long, default_value_t = 6, value_parser = value_parser!(u64).range(1..=600))]
-    seconds: u64,
+    /// [default: all]
+    suites: Vec<Suite>,
+    /// Run only the races whose titles contain this
+    #[arg(long, value_name = "TEXT", default_value = "")]
+    race: String,
+    /// Run only the lanes with these names; one alone suits `perf record`
+    #[arg(long, value_name = "NAME")]
+    only: Vec<String>,
+    /// How many turns each lane has in each race
+    #[arg(long, default_value_t = 40, value_parser = value_parser!(u16).range(1..=6000))]
+    rounds: u16,
+    /// Draw the ratios to kube-proxy into this SVG file
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Suite {
+    /// From a pod, or the host, to a ClusterIP
+    Pods,
+    /// From outside to a backend on another node
+    Transit,
+    /// The algorithms, and direct server return
+    Balancing,
+    /// Many Services, and many flows
+    Scale,
+}
+
+/// Runs the races that a suite sets up, and keeps their verdicts.
+struct Referee<'a> {
+    options: &'a Options,
+    verdicts: Vec<Verdict>,
+}
+
+impl Referee<'_> {
+    fn wants(&self, title: &str) -> bool {
+        title.contains(&self.options.race)
+    }
+
+    fn run(&mut self, mut race: Race) -> Result<()> {
+        let only = &self.options.only;
+        race.lanes
+            .retain(|lane| only.is_empty() || only.iter().any(|name| name == lane.name));
+        if !self.wants(race.title) || race.lanes.is_empty() {
+            return Ok(());
+        }
+        println!("### {}\n", race.title);
+        let results = cores::on_core(0, || {
+            rounds::interleave(&mut race.lanes, self.options.rounds)
+        })
+        .context(race.title)?;
+        println!("{}\n", report::rates(&results));
+        let judge = |target| Verdict::of(race.title, &results, target);
+        self.verdicts.extend(race.targets.iter().filter_map(judge));
+        Ok(())
+    }
 }
 
 fn main() -> ExitCode {
     let options = Options::parse();
-    lab::exit_code(lab::confine().and_then(|()| measure::<Transit>(&options)))
+    lab::exit_code(lab::confine().and_then(|()| measure(&options)))
 }
 
-fn measure<W: Workload>(options: &Options) -> Result<()> {
-    let mut contenders = Contender::value_variants().to_vec();
-    contenders.retain(|contender| options.only.is_empty() || options.only.contains(contender));
-    println!("{}", W::DESCRIPTION);
-    let mut workload = W::set_up(&contenders)?;
-
-    let rounds = Duration::from_secs(options.seconds)
-        .as_millis()
-        .div_ceil(SLICE.as_millis());
-    let results = on_one_core(|core| {
-        println!("Running {rounds} rounds of {SLICE:?} slices on core {core}.\n");
-        interleave(&mut workload, &contenders, rounds.try_into()?)
-    })?;
-    println!("{}", report::rates(&results));
-    if let Some(targets) = report::targets(&results, W::TARGETS) {
-        println!("\n{targets}");
+fn measure(options: &Options) -> Result<()> {
+    let mut referee = Referee {
+        options,
+        verdicts: Vec::new(),
+    };
+    let all = Suite::value_variants();
+    for suite in if options.suites.is_empty() {
+        all
+    } else {
+        &options.suites
+    } {
+        match suite {
+            Suite::Pods => pods::run(&mut referee)?,
+            Suite::Transit => transit::run(&mut referee)?,
+            Suite::Balancing => balancing::run(&mut referee)?,
+            Suite::Scale => scale::run(&mut referee)?,
+        }
+    }
+    println!("### Ratios\n\n{}", report::verdicts(&referee.verdicts));
+    if let Some(path) = &options.chart {
+        fs::write(path, chart::draw(&referee.verdicts))
+            .with_context(|| format!("--chart {}", path.display()))?;
     }
     Ok(())
-}
-
-/// Pins this thread alone, and only for `work`, so that no daemon inherits the core.
-fn on_one_core<T>(work: impl FnOnce(usize) -> Result<T>) -> Result<T> {
-    let this_thread = Pid::from_raw(0);
-    let allowed = sched_getaffinity(this_thread)?;
-    // The first core takes most of the machine's interrupts.
-    let core = (0..CpuSet::count()).rfind(|&core| allowed.is_set(core) == Ok(true));
-    let core = core.context("no core is allowed")?;
-    let mut one = CpuSet::new();
-    one.set(core)?;
-    sched_setaffinity(this_thread, &one)?;
-    let result = work(core);
-    sched_setaffinity(this_thread, &allowed)?;
-    result
 }

@@ -3,73 +3,86 @@
 use comfy_table::{Table, presets::ASCII_MARKDOWN};
 
 use crate::{
-    contender::Target,
-    rounds::{Results, Sample, Spread},
+    race::{Sample, Target},
+    rounds::{Results, Spread},
 };
 
 pub fn rates(results: &Results) -> Table {
     let mut table = table(&[
-        "Contender",
-        "Million per second",
+        "Lane",
+        "Thousand a second",
         "Quartiles",
         "ns each",
+        "p99, ns",
         "Lost",
     ]);
-    for (contender, samples) in results {
+    for (name, samples) in results {
         let Spread { low, median, high } = Spread::of_rates(samples);
         let total =
             |count: fn(&Sample) -> u32| samples.iter().map(count).map(f64::from).sum::<f64>();
         let lost = 1.0 - total(|sample| sample.completed) / total(|sample| sample.offered);
+        let p99 = samples.iter().map(|sample| Some(sample.p99?.as_secs_f64()));
+        let p99 = p99.collect::<Option<_>>().map(Spread::of);
         table.add_row([
-            contender.to_string(),
-            format!("{:.3}", median / 1e6),
-            format!("{:.3} to {:.3}", low / 1e6, high / 1e6),
+            (*name).to_owned(),
+            format!("{:.1}", median / 1e3),
+            format!("{:.1} to {:.1}", low / 1e3, high / 1e3),
             format!("{:.0}", 1e9 / median),
+            p99.map_or_else(String::new, |p99| format!("{:.0}", p99.median * 1e9)),
             format!("{:.2}%", lost * 100.0),
         ]);
     }
     table
 }
 
-/// The targets whose contenders all ran, if there are any.
-pub fn targets(results: &Results, targets: &[Target]) -> Option<Table> {
-    let mut table = table(&[
-        "Contender",
-        "Against",
-        "Ratio",
-        "Quartiles",
-        "Target",
-        "Result",
-    ]);
-    table.add_rows(targets.iter().filter_map(|target| judge(results, target)));
-    (!table.is_empty()).then_some(table)
+pub struct Verdict {
+    pub race: &'static str,
+    pub target: Target,
+    rival: &'static str,
+    pub ratio: Spread,
 }
 
-fn judge(results: &Results, target: &Target) -> Option<[String; 6]> {
-    let rivals = target
-        .rivals
-        .iter()
-        .map(|rival| results.get_key_value(rival));
-    let speed = |samples| Spread::of_rates(samples).median;
-    let rivals = rivals.collect::<Option<Vec<_>>>()?.into_iter();
-    let (rival, theirs) = rivals.max_by(|(_, a), (_, b)| speed(a).total_cmp(&speed(b)))?;
-    let Spread { low, median, high } = Spread::of_ratios(results.get(&target.contender)?, theirs);
-    Some([
-        target.contender.to_string(),
-        rival.to_string(),
-        format!("{median:.3}"),
-        format!("{low:.2} to {high:.2}"),
-        format!("{:.2}", target.ratio),
-        if median >= target.ratio {
-            "met"
-        } else {
-            "MISSED"
-        }
-        .to_owned(),
-    ])
+impl Verdict {
+    /// `None` unless the target's lanes all ran.
+    pub fn of(race: &'static str, results: &Results, target: &Target) -> Option<Self> {
+        let find = |name: &&str| results.iter().find(|(lane, _)| lane == name);
+        let speed = |samples| Spread::of_rates(samples).median;
+        let rivals = target.rivals.iter().map(find).collect::<Option<Vec<_>>>()?;
+        let (rival, theirs) = rivals
+            .into_iter()
+            .max_by(|(_, a), (_, b)| speed(a).total_cmp(&speed(b)))?;
+        Some(Self {
+            race,
+            target: *target,
+            rival,
+            ratio: Spread::of_ratios(&find(&target.lane)?.1, theirs),
+        })
+    }
 }
 
-fn table(header: &[&str]) -> Table {
+pub fn verdicts(verdicts: &[Verdict]) -> Table {
+    let mut table = table(&["Work", "Lane", "Against", "Ratio", "Quartiles", "Target"]);
+    for verdict in verdicts {
+        let Spread { low, median, high } = verdict.ratio;
+        let judged = |floor| {
+            format!(
+                "{floor:.2}, {}",
+                if median >= floor { "met" } else { "MISSED" }
+            )
+        };
+        table.add_row([
+            verdict.race.to_owned(),
+            verdict.target.lane.to_owned(),
+            verdict.rival.to_owned(),
+            format!("{median:.3}"),
+            format!("{low:.2} to {high:.2}"),
+            verdict.target.floor.map(judged).unwrap_or_default(),
+        ]);
+    }
+    table
+}
+
+pub fn table(header: &[&str]) -> Table {
     let mut table = Table::new();
     table.load_style(ASCII_MARKDOWN).set_header(header);
     table

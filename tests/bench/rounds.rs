@@ -1,59 +1,28 @@
-//! Speeds drift by a fifth within a minute, so contenders take short turns and are compared
+//! Speeds drift by a fifth within a minute, so lanes take short turns and are compared
 //! round by round.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use crate::contender::{Contender, Target};
+use crate::race::{Lane, Sample};
 
-pub const SLICE: Duration = Duration::from_millis(150);
+const TURN: Duration = Duration::from_millis(100);
+/// These do not count. They create the flows, and let them earn their shortcuts.
+const FIRST_TURNS: usize = 4;
 
-pub trait Workload: Sized {
-    const DESCRIPTION: &str;
-    const TARGETS: &[Target];
+/// Each lane's name and samples, one for each round.
+pub type Results = Vec<(&'static str, Vec<Sample>)>;
 
-    /// Brings up every contender, each on a node of its own.
-    fn set_up(contenders: &[Contender]) -> Result<Self>;
-
-    fn run(&mut self, contender: Contender, duration: Duration) -> Result<Sample>;
-}
-
-/// What one turn achieved.
-#[derive(Clone, Copy)]
-pub struct Sample {
-    pub offered: u32,
-    pub completed: u32,
-    pub elapsed: Duration,
-}
-
-impl Sample {
-    pub fn rate(self) -> f64 {
-        f64::from(self.completed) / self.elapsed.as_secs_f64()
+pub fn interleave(lanes: &mut [Lane], rounds: u16) -> Result<Results> {
+    for lane in &mut *lanes {
+        (0..FIRST_TURNS).try_for_each(|_| (lane.run)(TURN).context(lane.name).map(drop))?;
     }
-}
-
-/// Each contender's samples, one for each round.
-pub type Results = BTreeMap<Contender, Vec<Sample>>;
-
-pub fn interleave(
-    workload: &mut impl Workload,
-    contenders: &[Contender],
-    rounds: usize,
-) -> Result<Results> {
-    let mut turn = |contender| {
-        workload
-            .run(contender, SLICE)
-            .with_context(|| format!("{contender}"))
-    };
-    // A first turn, which does not count, creates the flows.
-    for &contender in contenders {
-        turn(contender)?;
-    }
-    let (mut results, mut order) = (Results::new(), contenders.to_vec());
+    let mut results: Results = lanes.iter().map(|lane| (lane.name, Vec::new())).collect();
+    let mut order: Vec<_> = lanes.iter_mut().zip(&mut results).collect();
     for _ in 0..rounds {
-        for &contender in &order {
-            results.entry(contender).or_default().push(turn(contender)?);
+        for (lane, (name, samples)) in &mut order {
+            samples.push((lane.run)(TURN).context(*name)?);
         }
         // So that each follows its rival as often as it leads.
         order.reverse();
@@ -84,7 +53,7 @@ impl Spread {
         )
     }
 
-    fn of(mut values: Vec<f64>) -> Self {
+    pub fn of(mut values: Vec<f64>) -> Self {
         values.sort_by(f64::total_cmp);
         let quartile = |n: usize| {
             let quarters = (values.len() - 1) * n;
@@ -107,11 +76,12 @@ mod tests {
             offered: n,
             completed: n,
             elapsed: Duration::from_secs(1),
+            p99: None,
         })
     }
 
     #[test]
-    fn drift_that_hits_both_contenders_cancels_out() {
+    fn drift_that_hits_both_lanes_cancels_out() {
         let spread = Spread::of_ratios(&samples([200, 120, 400]), &samples([100, 60, 200]));
         assert_eq!(
             spread,

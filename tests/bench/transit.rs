@@ -1,119 +1,160 @@
 //! Transit: a node forwards an outside client's packets to a backend on another node.
 //!
-//! The router's port to each contender is both ends of the measurement. Frames are put on it as
-//! if the client had sent them, and are counted and dropped there when the node sends them back.
+//! The router's port to each node is both ends of the measurement. Frames are put on it as if the
+//! client had sent them, and are counted and dropped there when the node sends them back.
 
 use std::{
-    collections::BTreeMap,
+    net::{Ipv4Addr, SocketAddr},
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use etherparse::PacketBuilder;
 use lab::{
-    Arrival, Cluster, Family, Frontend, Load, Network, Node, Pod, Probes, Proxy, Service, Source,
-    TARGET_PORT,
+    Arrival, Cluster, Family, Frontend, Load, Network, Node, Probes, Protocol, Proxy, Service,
+    Source, TARGET_PORT, eventually,
 };
 
 use crate::{
-    contender::{Contender, Target},
-    rounds::{Sample, Workload},
+    Referee,
+    race::{
+        ALL, ALL_XDP, DEFAULT, DEFAULT_XDP, KUBE_PROXY, Lane, OFF, Race, Sample, Target, name_of,
+    },
     sender::Sender,
+    statistics,
 };
 
-const FLOWS: u16 = 10_000;
-const FIRST_PORT: u16 = 20_000;
+const FLOWS: u32 = 10_000;
 const FRAME_SIZE: usize = 64;
+const WRAPPER_PORT: u16 = 20942;
+const EMPTY_XDP: &str = "empty XDP program";
+const DIRECT_XDP: &str = "direct return, XDP";
 
-pub struct Transit {
-    lanes: BTreeMap<Contender, Lane>,
-    _backend: Pod,
-    _cluster: Cluster,
+pub fn run(referee: &mut Referee) -> Result<()> {
+    const TRANSLATORS: [Proxy; 7] = [
+        Proxy::IPTABLES,
+        Proxy::NFTABLES,
+        Proxy::SLUICE_OFF,
+        Proxy::SLUICE,
+        Proxy::SLUICE_ALL,
+        Proxy::SLUICE_WITH_XDP,
+        Proxy::SLUICE_XDP,
+    ];
+    // The first node only holds the backend.
+    let proxies = [
+        &[Proxy::SLUICE][..],
+        &TRANSLATORS,
+        &[Proxy::SLUICE_WITH_XDP, Proxy::None],
+    ]
+    .concat();
+    let cluster = Cluster::new(Network::Routed, &proxies, Source::ApiServer)?;
+    let [home, translators @ .., relay, bouncer] = &cluster.nodes[..] else {
+        bail!("nodes are missing");
+    };
+    let backend = cluster.add_pod("backend", 0)?;
+    let service = Service::new("sink", Family::V4)
+        .exposed()
+        .backends(&[&backend]);
+    let service = service.annotated("sluice/forwarding", "dsr");
+    cluster.apply(&service)?;
+    cluster.settle_in(Family::V4)?;
+
+    let mut wires = Vec::new();
+    for (node, index) in translators.iter().zip(1..) {
+        let node_port = service.at(Frontend::NodePort(index));
+        cluster.outside_client.reaches(node_port, &backend)?;
+        let onward = (backend.addresses().v4, TARGET_PORT);
+        let wire = Wire::new(&cluster, node, node_port, onward, FLOWS)?;
+        wires.push((name_of(node.agent.proxy()), wire));
+    }
+    let (balanced, client) = (service.at(Frontend::LoadBalancer), &cluster.outside_client);
+    let route = format!(
+        "route add {} via {}",
+        balanced.ip(),
+        relay.address(Family::V4)
+    );
+    cluster.router.ip(&route)?;
+    eventually("the backend answers directly", || {
+        let peer = client.glance(Protocol::Udp, balanced)?.answer()?.peer;
+        ensure!(peer.ip() == client.address(Family::V4), "it saw {peer}");
+        Ok(())
+    })?;
+    let onward = (home.addresses().v4, WRAPPER_PORT);
+    wires.push((
+        DIRECT_XDP,
+        Wire::new(&cluster, relay, balanced, onward, FLOWS)?,
+    ));
+    wires.push((
+        EMPTY_XDP,
+        Wire::new(&cluster, bouncer, balanced, onward, FLOWS)?,
+    ));
+
+    referee.run(Race {
+        title: "Transit, 64-byte UDP",
+        lanes: lanes(&mut wires),
+        targets: vec![
+            Target::reported(DEFAULT, KUBE_PROXY),
+            Target::new(ALL, KUBE_PROXY, 1.35),
+            Target::reported(OFF, KUBE_PROXY),
+            Target::reported(DEFAULT_XDP, KUBE_PROXY),
+            Target::new(DEFAULT, &[ALL], 0.95),
+            Target::new(DEFAULT_XDP, &[ALL_XDP], 0.95),
+            Target::new(ALL_XDP, &[EMPTY_XDP], 0.80),
+            Target::new(DIRECT_XDP, &[DEFAULT_XDP], 1.0),
+        ],
+    })?;
+
+    if referee.wants(statistics::TITLE) {
+        let loads = cluster.nodes[1..].iter().zip(lanes(&mut wires));
+        let loads = loads.filter(|(node, _)| matches!(node.agent.proxy(), Proxy::Sluice { .. }));
+        statistics::print(loads.collect())?;
+    }
+    Ok(())
 }
 
-/// One contender's wire.
-struct Lane {
+fn lanes<'a>(wires: &'a mut [(&'static str, Wire)]) -> Vec<Lane<'a>> {
+    let lanes = wires
+        .iter_mut()
+        .map(|(name, wire)| Lane::new(name, |turn| wire.run(turn)));
+    lanes.collect()
+}
+
+/// The router's wire to one node.
+pub struct Wire {
     sender: Sender,
     probes: Probes,
     expected: Arrival,
 }
 
-impl Workload for Transit {
-    const DESCRIPTION: &str = "Outside client to a NodePort whose backend is on another node: \
-        64-byte UDP frames, 10,000 one-way flows, in and out by one device.";
-
-    const TARGETS: &[Target] = &[
-        Target {
-            contender: Contender::SluiceTc,
-            rivals: &[Contender::Iptables, Contender::Nftables],
-            ratio: 1.35,
-        },
-        Target {
-            contender: Contender::SluiceXdp,
-            rivals: &[Contender::EmptyXdp],
-            ratio: 0.80,
-        },
-    ];
-
-    fn set_up(contenders: &[Contender]) -> Result<Self> {
-        // The first node only holds the backend.
-        let mut proxies = vec![Proxy::None];
-        proxies.extend(contenders.iter().map(|contender| contender.proxy()));
-        let cluster = Cluster::new(Network::Routed, &proxies, Source::ApiServer)?;
-        let backend = cluster.add_pod("backend", 0)?;
-        let service = Service::new("sink", Family::V4)
-            .exposed()
-            .backends(&[&backend]);
-        cluster.apply(&service)?;
-        cluster.settle_in(Family::V4)?;
-
-        let mut lanes = BTreeMap::new();
-        for (&contender, index) in contenders.iter().zip(1..) {
-            let node_port = service.at(Frontend::NodePort(index));
-            if contender != Contender::EmptyXdp {
-                cluster.outside_client.reaches(node_port, &backend)?;
-            }
-            let node = cluster.node(index.into());
-            let lane = Lane::new(&cluster, contender, node, node_port.port(), &backend)?;
-            lanes.insert(contender, lane);
-        }
-        Ok(Self {
-            lanes,
-            _backend: backend,
-            _cluster: cluster,
-        })
-    }
-
-    fn run(&mut self, contender: Contender, duration: Duration) -> Result<Sample> {
-        self.lanes
-            .get_mut(&contender)
-            .expect("every contender has a lane")
-            .run(duration)
-    }
-}
-
-impl Lane {
-    fn new(
+impl Wire {
+    /// For one-way flows to `frontend`, which the node is to send `onward`. A node with no proxy
+    /// sends them straight back, which is the limit for any forwarder.
+    pub fn new(
         cluster: &Cluster,
-        contender: Contender,
         node: &Node,
-        node_port: u16,
-        backend: &Pod,
+        frontend: SocketAddr,
+        onward: (Ipv4Addr, u16),
+        flows: u32,
     ) -> Result<Self> {
-        let (router, port) = (&cluster.router, cluster.router.port(node));
-        let load = Load {
-            client: cluster.outside_client.addresses().v4.octets(),
-            node: node.addresses().v4.octets(),
-            backend: backend.addresses().v4.octets(),
-            backend_port: TARGET_PORT.to_be_bytes(),
+        const FIRST_PORT: u16 = 10_000;
+        const PORTS: u32 = 50_000;
+        let SocketAddr::V4(frontend) = frontend else {
+            bail!("the probes read only IPv4");
         };
-        let mut probes = Probes::new(load)?;
-        // Contenders that are compared pay for the same receiver.
-        match contender {
-            Contender::SluiceXdp | Contender::EmptyXdp => probes.count_in_xdp(router, port)?,
+        let (router, port) = (&cluster.router, cluster.router.port(node));
+        let client = cluster.outside_client.addresses().v4;
+        let mut probes = Probes::new(Load {
+            client: client.octets(),
+            node: node.addresses().v4.octets(),
+            backend: onward.0.octets(),
+            backend_port: onward.1.to_be_bytes(),
+        })?;
+        // Lanes that are compared pay for the same receiver.
+        match node.agent.proxy() {
+            Proxy::None | Proxy::Sluice { xdp: true, .. } => probes.count_in_xdp(router, port)?,
             _ => probes.count_in_tc(router, port)?,
         }
-        let expected = if contender == Contender::EmptyXdp {
+        let expected = if node.agent.proxy() == Proxy::None {
             // Reflected broadcasts would teach the LAN that every machine is behind this port.
             router.ip(&format!("link set {port} nomaster"))?;
             probes.bounce(node, lab::UPLINK)?;
@@ -122,17 +163,17 @@ impl Lane {
             Arrival::Translated
         };
 
-        let frame = |source_port| {
+        let frame = |flow: u32| {
+            let source = Ipv4Addr::from_bits(client.to_bits() + flow / PORTS);
             let headers =
                 PacketBuilder::ethernet2(router.addresses().mac(), node.addresses().mac())
-                    .ipv4(load.client, load.node, 64)
-                    .udp(source_port, node_port);
+                    .ipv4(source.octets(), frontend.ip().octets(), 64)
+                    .udp(FIRST_PORT + u16::try_from(flow % PORTS)?, frontend.port());
             let (payload, mut frame) = (vec![0; FRAME_SIZE - headers.size(0)], Vec::new());
-            headers.write(&mut frame, &payload).map(|()| frame)
+            headers.write(&mut frame, &payload)?;
+            Ok(frame)
         };
-        let frames = (FIRST_PORT..FIRST_PORT + FLOWS)
-            .map(frame)
-            .collect::<Result<_, _>>()?;
+        let frames = (0..flows).map(frame).collect::<Result<_>>()?;
         Ok(Self {
             sender: Sender::new(router, port, frames)?,
             probes,
@@ -140,10 +181,10 @@ impl Lane {
         })
     }
 
-    fn run(&mut self, duration: Duration) -> Result<Sample> {
+    pub fn run(&mut self, turn: Duration) -> Result<Sample> {
         let before = self.probes.arrivals(self.expected)?;
         let (start, mut offered) = (Instant::now(), 0);
-        while start.elapsed() < duration {
+        while start.elapsed() < turn {
             offered += self.sender.send_batch()?;
         }
         let completed = (self.probes.arrivals(self.expected)? - before).try_into()?;
@@ -158,6 +199,7 @@ impl Lane {
             offered,
             completed,
             elapsed,
+            p99: None,
         })
     }
 }

@@ -59,7 +59,6 @@ fn main() -> std::process::ExitCode {
         firewall::scenarios(),
         shortcut::scenarios(),
         algorithms::scenarios(),
-        direct_return::scenarios(),
         flows::scenarios(),
         links::scenarios(),
         agent::scenarios(),
@@ -73,6 +72,7 @@ fn main() -> std::process::ExitCode {
         cli::scenarios(),
         takeover::scenarios(),
         sweeping::scenarios(),
+        direct_return::scenarios(),
     ];
     lab::run(&topics.concat())
 }

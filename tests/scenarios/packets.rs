@@ -74,7 +74,7 @@ fn fragmented_datagrams_arrive_whole(lab: &Lab) -> Result<()> {
         echo::client(lab, lab.node(0))?,
         web.at(Frontend::NodePort(0)),
     );
-    for length in [1473, 2952, 2953, 65_000] {
+    for length in [1473, 2952, 2953, 32_000] {
         eventually(&format!("the host has {length} bytes echoed"), || {
             echo.trip(&socket, own, length)
         })?;

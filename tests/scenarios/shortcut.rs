@@ -3,12 +3,12 @@
 mod conditions;
 mod meter;
 
-use std::{net::SocketAddr, process::Command, thread, time::Duration};
+use std::{net::SocketAddr, thread, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use lab::{
-    Connection, FastPath, Frontend, Lab, Machine, Network, Outcome, Protocol, Proxy, Scenario,
-    Shape, eventually,
+    FastPath, Frontend, Lab, Machine, Network, Outcome, Protocol, Proxy, Scenario, Shape,
+    eventually,
 };
 use socket2::{Domain, Socket, Type};
 
@@ -63,7 +63,7 @@ fn established_flows_skip_netfilter(lab: &Lab) -> Result<()> {
                 let mut talk = Talk::open(lab, client, protocol, to)?;
                 meter
                     .sees_little_of(&mut talk)
-                    .with_context(|| format!("{client} → {backend}, {protocol}"))?;
+                    .with_context(|| format!("{client} → {to}, {protocol}"))?;
             }
         }
     }
@@ -137,8 +137,7 @@ fn conntrack_follows(lab: &Lab, bytes: usize, pause: Duration) -> Result<()> {
         pod.address(lab.family)
     );
     let invalid = Meter::matching(lab, node, &[invalid])?;
-    let close: fn(Connection) -> Result<()> = Connection::close;
-    for (end, state) in [(close, "TIME_WAIT"), (Connection::reset, "CLOSE")] {
+    for is_reset in [false, true] {
         let mut connection = pod.connect(web.cluster_ip())?;
         let port = connection.local_address()?.port();
         connection.upload(bytes)?.answered_by(&backend)?;
@@ -146,13 +145,18 @@ fn conntrack_follows(lab: &Lab, bytes: usize, pause: Duration) -> Result<()> {
         // A sync takes every flow's shortcut away.
         lab.settle()?;
         connection.download(bytes)?.answered_by(&backend)?;
-        end(connection)?;
-        eventually("conntrack has seen the end", || {
-            let line = format!("-L -p tcp -s {} --sport {port}", pod.address(lab.family));
-            let entry = node.output(Command::new("conntrack").args(line.split(' ')), "")?;
-            // The sweeper may have deleted that of a reset connection.
-            let is_swept = entry.is_empty() && state == "CLOSE";
-            ensure!(is_swept || entry.contains(&format!(" {state} ")), "{entry}");
+        if is_reset {
+            connection.reset()?;
+        } else {
+            connection.close()?;
+        }
+        eventually("the end has been seen", || {
+            let sockets = backend.run(&format!("ss -Htn dport = :{port}"))?;
+            ensure!(sockets.is_empty(), "the backend has {sockets}");
+            // Conntrack lets a reset pass that it cannot place, and the sweeper does the rest.
+            let client = pod.address(lab.family);
+            let entry = node.run(&format!("conntrack -L -p tcp -s {client} --sport {port}"))?;
+            ensure!(is_reset || entry.contains(" TIME_WAIT "), "{entry}");
             Ok(())
         })?;
     }
