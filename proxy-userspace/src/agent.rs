@@ -57,6 +57,7 @@ pub fn run(flags: &Flags) -> Result<()> {
         tuning::conntrack(&config.conntrack, config.fast_path);
         return Ok(());
     }
+    programs::prepare_loader()?;
     let runtime = runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;

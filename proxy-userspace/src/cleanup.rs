@@ -7,7 +7,10 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
     devices::attach,
-    kernel::pins::{self, Lock},
+    kernel::{
+        migration,
+        pins::{self, Lock},
+    },
     on_link, takeover, tuning,
 };
 
@@ -25,8 +28,14 @@ pub fn run() -> Result<()> {
         .enable_io()
         .build()?;
     runtime.block_on(on_link::remove_all())?;
-    pins::remove_folder(&pins::maps())?;
-    pins::remove_folder(&pins::programs())?;
+    for folder in [
+        pins::maps(),
+        pins::programs(),
+        migration::former(),
+        migration::next(),
+    ] {
+        pins::remove_folder(&folder)?;
+    }
     // If this fails its records stay, for a run that may write sysctls.
     tuning::restore()?;
     pins::remove_folder(Path::new(pins::ROOT))

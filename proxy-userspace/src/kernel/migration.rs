@@ -52,11 +52,11 @@ const REPLACED: [&str; 9] = [
     "layout",
 ];
 
-fn former() -> PathBuf {
+pub fn former() -> PathBuf {
     Path::new(pins::ROOT).join("former")
 }
 
-fn next() -> PathBuf {
+pub fn next() -> PathBuf {
     Path::new(pins::ROOT).join("next")
 }
 
@@ -177,11 +177,14 @@ impl Migration {
 
     /// Steps 5 and 6.
     pub fn finish(mut self) -> Result<()> {
+        let pause = now()?.since(self.copied_at.unwrap_or_default());
         self.copy()?;
         pins::remove(&former().join("layout"))?;
         pins::remove_folder(&former())?;
         let room = self.to.flows[0].capacity;
-        info!("carried the flows over to layout {LAYOUT_VERSION}, with room for {room}");
+        info!(
+            "carried the flows over to layout {LAYOUT_VERSION}, with room for {room}; new ones waited for {pause} ms"
+        );
         Ok(())
     }
 

@@ -14,6 +14,7 @@ use aya::{
     programs::{Program, ProgramError, ProgramFd, SchedClassifier},
 };
 use aya_log::EbpfLogger;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::io::{Interest, unix::AsyncFd};
 use tracing::Level;
 
@@ -24,6 +25,8 @@ use super::{
 };
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/datapath.o"));
+
+static LEAN_LOADER: Mutex<Option<EbpfLoader<'static>>> = Mutex::new(None);
 
 pub const INGRESS: &str = "sluice_in";
 pub const EGRESS: &str = "sluice_out";
@@ -248,8 +251,25 @@ pub fn try_all() -> Result<Vec<(String, Result<()>)>> {
     Ok(outcomes)
 }
 
+/// Spares the first load the kernel's BTF, which the programs do not need. Call it while the
+/// process has one thread.
+///
+/// aya parses that whenever it makes a loader, unless it cannot open the file.
+pub fn prepare_loader() -> Result<()> {
+    let (usual, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, 0, most)?;
+    let loader = EbpfLoader::new();
+    setrlimit(Resource::RLIMIT_NOFILE, usual, most)?;
+    *LEAN_LOADER.lock().unwrap_or_else(PoisonError::into_inner) = Some(loader);
+    Ok(())
+}
+
 fn loader<'a>() -> EbpfLoader<'a> {
-    let mut loader = EbpfLoader::new();
+    let lean = LEAN_LOADER
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner)
+        .take();
+    let mut loader: EbpfLoader<'a> = lean.unwrap_or_default();
     // Statistics would follow the verdict in the log.
     loader.btf(None).verifier_log_level(VerifierLogLevel::DEBUG);
     loader

@@ -1,0 +1,139 @@
+//! What a node pays for Sluice: the maps' memory, an idle agent, and a migration.
+
+use std::{fs, process::ExitCode, thread, time::Duration};
+
+use anyhow::{Context as _, Result};
+use clap::Parser;
+use lab::{Cluster, Family, Frontend, Network, Node, Proxy, Service, Source};
+use serde_json::Value;
+
+const MAPS: &str = "/sys/fs/bpf/sluice/maps";
+const MIB: f64 = 1_048_576.0;
+
+/// Measures the maps' memory, an idle agent's CPU time, and a migration.
+#[derive(Parser)]
+struct Options {
+    /// The pairs of devices beside which the agent idles
+    #[arg(long, default_value_t = 125)]
+    pairs: u8,
+    /// The flows that are carried over
+    #[arg(long, default_value_t = 50_000, value_parser = clap::value_parser!(u32).range(..=50_000))]
+    flows: u32,
+}
+
+fn main() -> ExitCode {
+    let options = Options::parse();
+    lab::exit_code(lab::confine().and_then(|()| measure(&options)))
+}
+
+fn measure(options: &Options) -> Result<()> {
+    let cluster = Cluster::new(Network::Routed, &[Proxy::SLUICE], Source::Manifests)?;
+    let node = cluster.node(0);
+    println!("| `--max-flows` | Empty maps, MiB |\n|---|---|");
+    for flows in [1 << 16, 1 << 21, 1 << 19] {
+        node.agent.stop()?;
+        node.agent.start_with(&[&format!("--max-flows={flows}")])?;
+        let mut bytes = 0.0;
+        for map in node.run(&format!("ls {MAPS}"))?.lines() {
+            bytes += number(&show(node, map)?, "bytes_memlock")?;
+        }
+        println!("| {flows} | {:.0} |", bytes / MIB);
+    }
+    idle(node, options.pairs)?;
+    migration(&cluster, options.flows)?;
+    entries(node)
+}
+
+fn show(node: &Node, map: &str) -> Result<Value> {
+    let shown = node.run(&format!("bpftool -j map show pinned {MAPS}/{map}"))?;
+    Ok(serde_json::from_str(&shown)?)
+}
+
+fn number(of: &Value, field: &str) -> Result<f64> {
+    of[field]
+        .as_f64()
+        .with_context(|| format!("no {field} in {of}"))
+}
+
+fn idle(node: &Node, pairs: u8) -> Result<()> {
+    const SPAN: Duration = Duration::from_secs(20);
+    let add = |n| format!("link add near{n} type veth peer name far{n}\n");
+    node.ip(&(0..pairs).map(add).collect::<String>())?;
+    thread::sleep(Duration::from_secs(3));
+    let process = format!("/proc/{}", node.agent.pid()?);
+    let cpu_time = || {
+        let stat = fs::read_to_string(format!("{process}/stat"))?;
+        // User and system time, in hundredths of a second.
+        let ticks = stat.split(' ').skip(13).take(2).map(str::parse::<u64>);
+        anyhow::Ok(Duration::from_millis(10 * ticks.sum::<Result<u64, _>>()?))
+    };
+    let before = cpu_time()?;
+    thread::sleep(SPAN);
+    let share = cpu_time()?.saturating_sub(before).div_duration_f64(SPAN);
+    let status = fs::read_to_string(format!("{process}/status"))?;
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
+    println!(
+        "\nIdle beside {} devices, the agent takes {:.2}% of a CPU. Its memory peaked at {}.",
+        2 * u16::from(pairs),
+        share * 100.0,
+        peak.context("no VmHWM")?.trim()
+    );
+    Ok(())
+}
+
+fn migration(cluster: &Cluster, flows: u32) -> Result<()> {
+    let (node, server) = (cluster.node(0), &cluster.outside_server);
+    let web = Service::new("web", Family::V4)
+        .exposed()
+        .backends(&[server]);
+    cluster.apply(&web)?;
+    cluster.settle_in(Family::V4)?;
+    cluster.send_crowd(web.at(Frontend::NodePort(0)), flows)?;
+    thread::sleep(Duration::from_secs(1));
+    let count = node.sluice_json("flows")?.as_array().map_or(0, Vec::len);
+    node.agent.upgrade(&["--max-flows=600000"])?;
+    let log = node.agent.log();
+    let report = log
+        .lines()
+        .rev()
+        .find_map(|line| line.split_once("carried the flows over"));
+    println!(
+        "\nWith {count} flows: carried over{}.",
+        report.context("no migration")?.1
+    );
+    Ok(())
+}
+
+/// Fills each map that grows with made-up entries, which spoils the node.
+fn entries(node: &Node) -> Result<()> {
+    const SAMPLE: u16 = 4000;
+    node.agent.stop()?;
+    println!("\n| Map | Capacity | Bytes per entry |\n|---|---|---|");
+    for map in "frontends addresses services service_names backends endpoints targets flows claims"
+        .split(' ')
+    {
+        let before = show(node, map)?;
+        let filler = |field, less| {
+            anyhow::Ok(
+                "255 ".repeat(usize::try_from(before[field].as_u64().context(field)?)? - less),
+            )
+        };
+        let (key, value) = (filler("bytes_key", 2)?, filler("bytes_value", 0)?);
+        let update = |n: u16| {
+            let [low, high] = n.to_le_bytes();
+            format!("map update pinned {MAPS}/{map} key {low} {high} {key} value {value}\n")
+        };
+        let mut batch = std::process::Command::new("bpftool");
+        node.output(
+            batch.args(["batch", "file", "-"]),
+            &(0..SAMPLE).map(update).collect::<String>(),
+        )?;
+        let grown = number(&show(node, map)?, "bytes_memlock")? - number(&before, "bytes_memlock")?;
+        println!(
+            "| `{map}` | {} | {:.0} |",
+            before["max_entries"],
+            grown / f64::from(SAMPLE)
+        );
+    }
+    Ok(())
+}
