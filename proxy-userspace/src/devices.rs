@@ -9,6 +9,7 @@ mod company;
 mod links;
 mod placement;
 pub mod repairs;
+pub mod survey;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
