@@ -1,0 +1,39 @@
+groups:
+  - name: sluice
+    rules:
+      - alert: SluiceAgentDown
+        expr: up{job="sluice"} == 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} serves its last known backends, and its new pods reach no Service."
+      - alert: SluiceSyncStalled
+        expr: time() - max without (ip_family) (kubeproxy_sync_proxy_rules_last_timestamp_seconds{job="sluice"}) > 300
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "No sync succeeds on {{ $labels.instance }}. The agent's log says why."
+      - alert: SluiceMapNearlyFull
+        # The maps that recycle their oldest entries may be full.
+        expr: sluice_map_entries{map!~".*_lru|affinity|fragments|tallies"} / sluice_map_capacity > 0.85
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The map {{ $labels.map }} of {{ $labels.instance }} is over 85% full."
+      - alert: SluiceRefusesFlows
+        expr: rate(sluice_drops_total{reason=~"flow_table_full|ports_exhausted"}[5m]) > 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} has no room for new flows: {{ $labels.reason }}."
+      - alert: SluiceDeviceNotCovered
+        expr: rate(sluice_drops_total{reason="device_not_covered"}[5m]) > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "A device of {{ $labels.instance }} has no program. `sluice status` names it."

@@ -1,0 +1,54 @@
+# docs/install.md describes each value.
+
+apiServer:
+  # Required: the API server's own address or name, or a list of them. Not its ClusterIP.
+  host: ""
+  port: 6443
+
+image:
+  repository: localhost/sluice
+  # The chart's appVersion if empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# "off", established or all.
+fastPath: established
+# random, round-robin, least-connections or maglev.
+algorithm: random
+# Devices for native XDP.
+xdp: []
+# 0 follows the node's memory.
+maxFlows: 0
+# Fields of a KubeProxyConfiguration, such as clusterCIDR.
+config: {}
+
+# A privileged init container mounts the BPF filesystem and sets the conntrack sysctls.
+prepareNode: true
+
+nodeSelector:
+  kubernetes.io/os: linux
+affinity: {}
+tolerations:
+  - operator: Exists
+priorityClassName: system-node-critical
+# No memory limit: the maps are charged to the pod that made them, and grow with the node.
+resources:
+  requests:
+    cpu: 50m
+    memory: 64Mi
+podAnnotations: {}
+
+cleanup:
+  # Stop every agent, and take Sluice off the nodes.
+  everywhere: false
+  # Take Sluice off the nodes with these labels, which nodeSelector must no longer match.
+  nodeSelector: {}
+
+monitoring:
+  # These two need the Prometheus operator.
+  serviceMonitor: false
+  alerts: false
+  # A ConfigMap for Grafana's sidecar.
+  dashboard: false
+  labels: {}
