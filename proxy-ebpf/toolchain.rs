@@ -43,7 +43,16 @@ pub fn rust_src() -> io::Result<PathBuf> {
         .map(|prefix| prefix.join("lib/rustlib/src/rust/library"))
         .into_iter()
         .find(|library| library.join("core").is_dir())
-        .ok_or_else(|| io::Error::other("rust-src is missing: `cargo xtask build` installs it"))
+        .ok_or_else(|| missing("rust-src"))
+}
+
+/// After `cargo install --git`, the only checkout is cargo's own, so the command names it.
+fn missing(tool: &str) -> io::Error {
+    let xtask = Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("xtask");
+    io::Error::other(format!(
+        "{tool} is missing; this installs it: cargo run --manifest-path '{}/Cargo.toml' -- setup",
+        xtask.display()
+    ))
 }
 
 /// `cargo SUBCOMMAND` for the `proxy-ebpf` package on the BPF target.
@@ -75,9 +84,7 @@ pub fn embed(bin: &str) -> io::Result<()> {
         .output()
         .is_err()
     {
-        return Err(io::Error::other(
-            "bpf-linker is missing: `cargo xtask build` installs it",
-        ));
+        return Err(missing("bpf-linker"));
     }
     let out_dir = env::var_os("OUT_DIR").ok_or_else(|| io::Error::other("OUT_DIR is not set"))?;
     let out_dir = Path::new(&out_dir);

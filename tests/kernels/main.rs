@@ -1,22 +1,29 @@
 //! Sluice on Debian's kernels, in QEMU. This program is both the host's side and the guest's.
 
+mod guest;
 mod initramfs;
+mod selection;
 mod verifier;
 mod vm;
 
-use std::{env, process::ExitCode, time::Duration};
+use std::{env, path::PathBuf, process::ExitCode, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use libtest_mimic::{Arguments, Trial};
 
-use crate::vm::Vm;
+use crate::{
+    selection::{SELECTIONS, Selection},
+    vm::Vm,
+};
 
 const OLDEST: &str = "6.1";
 const KERNELS: [&str; 2] = [OLDEST, "6.12"];
+const LIMIT: Duration = Duration::from_mins(20);
 
 fn main() -> ExitCode {
     match env::var("GUEST_ROLE").as_deref() {
         Ok("verifier") => lab::exit_code(verifier::load_every_program()),
+        Ok("scenarios") => guest::run(),
         _ => on_the_host(),
     }
 }
@@ -29,20 +36,56 @@ fn on_the_host() -> ExitCode {
     {
         return lab::exit_code(Err(error));
     }
-    let trials = KERNELS.map(|series| {
-        let name = format!("linux_{series}::every_program_loads");
-        let test = move || every_program_loads(series).map_err(|error| format!("{error:#}").into());
-        Trial::test(name, test).with_ignored_flag(series != OLDEST)
-    });
-    libtest_mimic::run(&arguments, trials.into()).exit_code()
+    let mut trials = Vec::new();
+    for series in KERNELS {
+        let loading = trial(series, "every_program_loads", every_program_loads);
+        trials.push(loading.with_ignored_flag(series != OLDEST));
+        trials.push(trial(series, "modules", play_own_scenarios));
+        trials.extend(
+            SELECTIONS
+                .map(|selection| trial(series, selection.shape, move |vm| play(vm, selection))),
+        );
+    }
+    libtest_mimic::run(&arguments, trials).exit_code()
 }
 
-fn every_program_loads(series: &str) -> Result<()> {
+/// A test in a guest of its own, for `--kernels`.
+fn trial(
+    series: &'static str,
+    name: &str,
+    test: impl FnOnce(Vm) -> Result<()> + Send + 'static,
+) -> Trial {
+    let test = move || {
+        println!();
+        let outcome = Vm::new(series).and_then(test);
+        outcome.map_err(|error| format!("{error:#}").into())
+    };
+    Trial::test(format!("linux_{series}::{name}"), test).with_ignored_flag(true)
+}
+
+fn every_program_loads(vm: Vm) -> Result<()> {
     let options = verifier::OPTIONS.map(|name| {
         let value = env::var(name).unwrap_or_default();
         format!("{name}='{value}'")
     });
     let script = format!("GUEST_ROLE=verifier {} kernels", options.join(" "));
-    println!();
-    Vm::new(series)?.run(&script, Duration::from_mins(10))
+    vm.run(&script, LIMIT)
+}
+
+fn play(mut vm: Vm, selection: Selection) -> Result<()> {
+    let scenarios = env::var_os("LAB_SCENARIOS").map(PathBuf::from);
+    let scenarios = scenarios.context("`cargo xtask test --kernels` sets LAB_SCENARIOS")?;
+    vm.add_the_lab()?;
+    vm.files.program(&scenarios, "/bin/scenarios")?;
+    let arguments = selection.arguments(&scenarios)?;
+    vm.run(&format!("scenarios --color=never {arguments}"), LIMIT)
+}
+
+/// `GUEST_FILTER` narrows them.
+fn play_own_scenarios(mut vm: Vm) -> Result<()> {
+    vm.add_the_lab()?;
+    vm.add_programs(&["kube-proxy", "stat", "umount"])?;
+    let filter = env::var("GUEST_FILTER").unwrap_or_default();
+    let script = format!("GUEST_ROLE=scenarios kernels --color=never '{filter}'");
+    vm.run(&script, LIMIT)
 }

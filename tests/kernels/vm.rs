@@ -2,22 +2,26 @@
 
 use std::{
     env, fs,
-    io::{BufRead, BufReader},
+    io::{BufRead, BufReader, Write},
     path::{Path, PathBuf},
     process::{Command, Stdio},
     time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
-use nix::{
-    sys::signal::{Signal, kill},
-    unistd::Pid,
-};
 
 use crate::initramfs::Initramfs;
 
 const INSTALL: &str = "`cargo xtask test --kernels` installs it";
 const ENDED: &str = "the script ended with ";
+
+const LAB_PROGRAMS: &str = "bpftool bridge cat conntrack ethtool ip ip6tables ip6tables-restore \
+    ip6tables-save ipset iptables iptables-restore iptables-save ls modprobe nft setpriv ss tc unshare";
+const IPTABLES_EXTENSIONS: &str = "/usr/lib/x86_64-linux-gnu/xtables";
+/// Under `kernel/` among the modules. The others would only make the boot slow.
+const MODULES: &str = "arch/x86/crypto crypto drivers/net/bonding drivers/net/dummy.ko \
+    drivers/net/tun.ko drivers/net/veth.ko drivers/net/vxlan fs/fscache fs/lockd fs/netfs fs/nfs \
+    fs/nfs_common lib net";
 
 pub struct Vm {
     /// The kernel's package, unpacked.
@@ -55,15 +59,57 @@ impl Vm {
         Ok(())
     }
 
+    /// Adds the programs and the modules that the lab's scenarios use.
+    pub fn add_the_lab(&mut self) -> Result<()> {
+        self.add_programs(&LAB_PROGRAMS.split_whitespace().collect::<Vec<_>>())?;
+        // The kernel runs this one.
+        self.files
+            .program(&lab::tool("modprobe")?, "/sbin/modprobe")?;
+        for path in [IPTABLES_EXTENSIONS, "/etc/protocols"].map(Path::new) {
+            self.files.copy(path, path)?;
+        }
+        let release = fs::read_dir(self.package.join("lib/modules"))?.next();
+        let release = release.context("the kernel has no modules")??.path();
+        ensure!(
+            release.join("modules.dep").exists(),
+            "modules.dep is missing: {INSTALL}"
+        );
+        self.add_modules(&release, &release)
+    }
+
+    /// Copies the wanted modules below `folder`, and the tables that list them.
+    fn add_modules(&mut self, release: &Path, folder: &Path) -> Result<()> {
+        for entry in fs::read_dir(folder)? {
+            let (path, kernel) = (entry?.path(), release.join("kernel"));
+            let is_wanted = match path.strip_prefix(&kernel) {
+                Ok(module) => {
+                    let module = module.to_string_lossy();
+                    MODULES
+                        .split_whitespace()
+                        .any(|part| module.starts_with(part))
+                }
+                Err(_) => path.is_file(),
+            };
+            if is_wanted {
+                let at = Path::new("/").join(path.strip_prefix(&self.package)?);
+                self.files.copy(&path, &at)?;
+            } else if path.starts_with(kernel) && path.is_dir() {
+                self.add_modules(release, &path)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Prints what the guest prints. Fails if a line of `script` does, or after `limit`.
     pub fn run(mut self, script: &str, limit: Duration) -> Result<()> {
         let init = format!(
             "#!/bin/sh -e\n\
              trap 'echo \"{ENDED}$?\"; read -r _' EXIT\n\
-             export PATH=/bin SLUICE=/bin/sluice\n\
+             export PATH=/bin SLUICE=/bin/sluice LAB_EMULATED=1\n\
              mount -t proc proc /proc\n\
              mount -t sysfs sysfs /sys\n\
              mount -t devtmpfs dev /dev\n\
+             [ ! -e /bin/modprobe ] || modprobe --all br_netfilter tun\n\
              {script}\n"
         );
         self.files.file("/init", init.as_bytes())?;
@@ -91,8 +137,9 @@ impl Vm {
             let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
             if let Some((_, code)) = line.split_once(ENDED) {
                 ending = Some(code.to_owned());
-                kill(Pid::from_raw(qemu.id().try_into()?), Signal::SIGTERM)?;
-            } else {
+                // All is heard, so init may end. The kernel then panics, which ends QEMU.
+                writeln!(qemu.stdin.as_ref().context("no keyboard")?)?;
+            } else if ending.is_none() {
                 println!("{line}");
             }
         }

@@ -1,8 +1,12 @@
 //! `cargo xtask`: each command works alone, and installs what it lacks.
 
+mod arch;
+mod dist;
+mod oci;
 mod process;
 mod setup;
 mod tasks;
+mod test;
 #[expect(dead_code, reason = "`embed` is for the build scripts")]
 #[path = "../../proxy-ebpf/toolchain.rs"]
 mod toolchain;
@@ -10,6 +14,8 @@ mod toolchain;
 use std::process::ExitCode;
 
 use clap::Parser;
+
+use crate::arch::Arch;
 
 /// Builds, tests, demonstrates and benchmarks Sluice, installing what that needs.
 #[derive(Parser)]
@@ -21,17 +27,19 @@ enum Task {
         #[arg(long)]
         tests: bool,
     },
-    /// Build target/release/sluice
-    Build,
-    /// Run the unit tests and the lab's scenarios (needs root)
-    Test {
-        /// Run only the tests whose names contain this, such as `vxlan::sluice_all::v6`
-        filter: Option<String>,
-        /// Also run the tests that take many minutes
+    /// Build target/release/sluice, a static binary
+    Build {
+        /// Cross-compile, into target/TARGET/release
         #[arg(long)]
-        long: bool,
+        arch: Option<Arch>,
     },
-    /// Run rustfmt, clippy and shellcheck
+    /// Make the container image, as an OCI archive in target/dist
+    Image(dist::Contents),
+    /// Make the release archive in target/dist: the binary, the chart and the manual
+    Dist(dist::Contents),
+    /// Run the unit tests and the lab's (needs root)
+    Test(test::Selection),
+    /// Run rustfmt, clippy, shellcheck, actionlint, helm lint and cargo-deny
     Lint,
     /// Show Sluice at work in a two-node cluster made of namespaces (needs root)
     Demo {
@@ -51,8 +59,10 @@ enum Task {
 fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Setup { tests } => tasks::setup(tests),
-        Task::Build => tasks::build(),
-        Task::Test { filter, long } => tasks::test(filter.as_deref(), long),
+        Task::Build { arch } => dist::binary(arch).map(drop),
+        Task::Image(contents) => dist::image(&contents),
+        Task::Dist(contents) => dist::archive(&contents),
+        Task::Test(selection) => test::run(&selection),
         Task::Lint => tasks::lint(),
         Task::Demo { keep } => tasks::run_in_lab("demo", keep.then_some("--keep")),
         Task::Bench { options } => tasks::run_in_lab("bench", options),
@@ -62,4 +72,27 @@ fn main() -> ExitCode {
         return ExitCode::FAILURE;
     }
     ExitCode::SUCCESS
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn the_manuals_commands_exist() {
+        let mut count = 0;
+        for page in fs::read_dir(process::workspace().join("docs")).unwrap() {
+            let text = fs::read_to_string(page.unwrap().path()).unwrap();
+            for rest in text.split("`cargo xtask ").skip(1) {
+                let command = rest.split('`').next().unwrap();
+                let parsed =
+                    Task::try_parse_from(["xtask"].into_iter().chain(command.split_whitespace()));
+                assert!(parsed.is_ok(), "cargo xtask {command}");
+                count += 1;
+            }
+        }
+        assert!(count > 10);
+    }
 }

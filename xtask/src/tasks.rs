@@ -1,35 +1,44 @@
-//! What each command does.
+//! The commands that are too small for a file of their own.
 
 use std::ffi::OsStr;
 
 use anyhow::Result;
 
 use crate::{
+    dist,
     process::{Run, cargo, command, search_path, target_dir, workspace},
     setup, toolchain,
 };
 
 const DENY_WARNINGS: [&str; 3] = ["--", "--deny", "warnings"];
+const SHELL_SCRIPTS: [&str; 2] = [".ci/run", "tests/kubelet/node.sh"];
 
 pub fn setup(for_tests: bool) -> Result<()> {
     setup::for_building()?;
     if for_tests {
-        setup::for_the_lab()?;
-        setup::for_all_kernels()?;
+        setup::for_testing(true)?;
     }
     Ok(())
-}
-
-pub fn build() -> Result<()> {
-    setup::for_building()?;
-    cargo("build --release --package proxy-userspace").run()
 }
 
 pub fn lint() -> Result<()> {
     setup::for_linting()?;
     cargo("fmt --all --check").run()?;
-    command("shellcheck")
-        .arg(workspace().join(".ci/run"))
+    let in_workspace = |program| {
+        let mut linter = command(program);
+        linter.current_dir(workspace());
+        linter
+    };
+    in_workspace("shellcheck").args(SHELL_SCRIPTS).run()?;
+    in_workspace("actionlint")
+        .arg(".github/workflows/ci.yaml")
+        .run()?;
+    in_workspace("helm")
+        .args(["lint", "--strict", "--quiet", "helm/sluice"])
+        .arg("--set=apiServer.host=192.0.2.1")
+        .run()?;
+    in_workspace("cargo-deny")
+        .args(["--all-features", "check", "licenses", "sources"])
         .run()?;
     cargo("clippy --workspace --all-targets")
         .args(DENY_WARNINGS)
@@ -40,28 +49,10 @@ pub fn lint() -> Result<()> {
         .run()
 }
 
-pub fn test(filter: Option<&str>, long: bool) -> Result<()> {
-    setup::for_the_lab()?;
-    if long {
-        setup::for_all_kernels()?;
-    } else {
-        setup::for_the_oldest_kernel()?;
-    }
-    build()?;
-    // The lab is built on its own, as for the demo, so that the two share their dependencies.
-    for packages in ["--workspace --exclude lab", "--package lab"] {
-        cargo(&format!("test {packages} --"))
-            .args(filter)
-            .args(long.then_some("--include-ignored"))
-            .run()?;
-    }
-    Ok(())
-}
-
 /// Runs one of the lab's programs.
 pub fn run_in_lab(program: &str, args: impl IntoIterator<Item: AsRef<OsStr>>) -> Result<()> {
     setup::for_the_lab()?;
-    build()?;
+    dist::binary(None)?;
     cargo(&format!("run --package lab --bin {program} --"))
         .args(args)
         .run()

@@ -1,23 +1,30 @@
 //! The lab's own copies of etcd and Kubernetes. No system service comes with them.
 
 use std::{
-    env::consts::ARCH,
     fs::{self, Permissions},
     os::unix::fs::{PermissionsExt, symlink},
     path::Path,
 };
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 
 use super::{announce, conda, download};
 use crate::{
+    arch::Arch,
     process::{Run, command, tools_bin},
     toolchain,
 };
 
 const KUBERNETES: &str = "1.34.3";
 const ETCD_RELEASE: &str = "3.6.5";
-const KUBERNETES_PROGRAMS: [&str; 3] = ["kube-apiserver", "kube-proxy", "kubectl"];
+const KUBERNETES_PROGRAMS: [&str; 6] = [
+    "kube-apiserver",
+    "kube-controller-manager",
+    "kube-proxy",
+    "kube-scheduler",
+    "kubectl",
+    "kubelet",
+];
 
 pub fn ensure() -> Result<()> {
     let prefix = toolchain::tools_dir().join(format!("kubernetes-{KUBERNETES}"));
@@ -54,11 +61,7 @@ fn install(prefix: &Path) -> Result<()> {
 }
 
 fn download_releases(bin: &Path) -> Result<()> {
-    let arch = match ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        other => bail!("set-up knows of no Kubernetes release for {other}"),
-    };
+    let arch = Arch::native()?.name();
     fs::create_dir_all(bin)?;
     for program in KUBERNETES_PROGRAMS {
         announce(&format!("{program} {KUBERNETES} into {}", bin.display()));

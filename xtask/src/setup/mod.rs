@@ -6,17 +6,24 @@ mod download;
 mod kernel;
 mod kubernetes;
 mod packages;
+mod programs;
 mod promtool;
 mod rust;
 mod vm;
 
 use anyhow::Result;
 
+pub use self::kernel::ensure_root;
 use self::packages::Tool;
+use crate::{arch::Arch, toolchain::tools_dir};
 
 pub fn for_building() -> Result<()> {
     // The TLS library has parts in C.
     packages::ensure(&[Tool::new("cc", "gcc")])?;
+    let libc = Tool::new("libc.a", "libc6-dev")
+        .rpm("glibc-static")
+        .arch("glibc");
+    packages::ensure_static_libc("cc", &libc)?;
     rust::ensure_source()?;
     rust::ensure_bpf_linker()
 }
@@ -25,17 +32,19 @@ pub fn for_linting() -> Result<()> {
     for_building()?;
     rust::ensure_component("rustfmt", "fmt")?;
     rust::ensure_component("clippy", "clippy")?;
-    packages::ensure(&[Tool::new("shellcheck", "shellcheck").rpm("ShellCheck")])
+    packages::ensure(&[Tool::new("shellcheck", "shellcheck").rpm("ShellCheck")])?;
+    programs::ensure(&[programs::ACTIONLINT, programs::CARGO_DENY, programs::HELM])
 }
 
 pub fn for_the_lab() -> Result<()> {
-    kernel::ensure_root()?;
+    ensure_root()?;
     packages::ensure(&[
         Tool::new("unshare", "util-linux"),
         Tool::new("setpriv", "util-linux"),
         Tool::new("ip", "iproute2").rpm("iproute"),
         Tool::new("ethtool", "ethtool"),
         Tool::new("iptables-restore", "iptables"),
+        Tool::new("ipset", "ipset"),
         Tool::new("nft", "nftables"),
         Tool::new("conntrack", "conntrack")
             .rpm("conntrack-tools")
@@ -47,21 +56,35 @@ pub fn for_the_lab() -> Result<()> {
     kubernetes::ensure()
 }
 
-/// For loading the programs on the oldest kernel.
-pub fn for_the_oldest_kernel() -> Result<()> {
+/// What the everyday tests need, or with `everything`, what all tests do.
+pub fn for_testing(everything: bool) -> Result<()> {
+    for_the_lab()?;
+    programs::ensure(&[programs::HELM, programs::COREDNS])?;
+    let runtime = tools_dir().join("containerd");
+    if !runtime.exists() {
+        let packages = ["containerd", "runc", "containernetworking-plugins"];
+        debian::unpack(&packages, &runtime)?;
+    }
     vm::ensure_qemu()?;
-    vm::OLDEST.ensure()
-}
-
-/// For running the lab on every kernel.
-pub fn for_all_kernels() -> Result<()> {
-    packages::ensure(&[Tool::new("depmod", "kmod")])?;
-    vm::ensure_qemu()?;
-    for kernel in [vm::OLDEST, vm::WITH_TCX] {
-        kernel.ensure()?;
-        kernel.index_modules()?;
+    vm::OLDEST.ensure()?;
+    if everything {
+        packages::ensure(&[Tool::new("depmod", "kmod"), Tool::new("git", "git")])?;
+        vm::WITH_TCX.ensure()?;
+        vm::OLDEST.index_modules()?;
+        vm::WITH_TCX.index_modules()?;
     }
     Ok(())
+}
+
+/// Says whether the standard library comes prebuilt for `arch`.
+pub fn for_cross_compiling(arch: Arch) -> Result<bool> {
+    let (gcc, libc) = match arch {
+        Arch::Amd64 => ("gcc-x86-64-linux-gnu", "libc6-dev-amd64-cross"),
+        Arch::Arm64 => ("gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"),
+    };
+    packages::ensure(&[Tool::new(arch.gcc(), gcc)])?;
+    packages::ensure_static_libc(arch.gcc(), &Tool::new("libc.a", libc))?;
+    rust::try_target(&arch.rust_target())
 }
 
 fn announce(what: &str) {

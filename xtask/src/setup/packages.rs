@@ -69,6 +69,17 @@ pub fn ensure(tools: &[Tool]) -> Result<()> {
         .iter()
         .filter(|tool| !is_installed(tool.program))
         .collect();
+    install(missing)
+}
+
+/// Makes sure that `compiler` can link the C library statically.
+pub fn ensure_static_libc(compiler: &str, libc: &Tool) -> Result<()> {
+    let found = command(compiler).arg("-print-file-name=libc.a").read()?;
+    // It repeats a name that it cannot find.
+    install(Vec::from_iter((!found.starts_with('/')).then_some(libc)))
+}
+
+fn install(missing: Vec<&Tool>) -> Result<()> {
     if missing.is_empty() {
         return Ok(());
     }

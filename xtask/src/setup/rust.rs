@@ -40,9 +40,7 @@ pub fn ensure_bpf_linker() -> Result<()> {
     if is_installed("bpf-linker") {
         return Ok(());
     }
-    announce(&format!(
-        "{BPF_LINKER} with cargo, which takes a minute or two"
-    ));
+    announce(&format!("{BPF_LINKER} with cargo"));
     let libraries = Path::new(&toolchain::ask_rustc(&["--print", "sysroot"])?).join("lib");
     let version = rustc_field("LLVM version")?;
     let major = version.split('.').next().unwrap_or_default();
@@ -58,8 +56,22 @@ pub fn ensure_bpf_linker() -> Result<()> {
             "CARGO_ENCODED_RUSTFLAGS",
             format!("-Clink-arg=-Wl,-rpath,{}", libraries.display()),
         )
+        // LLVM does the work, so an optimised linker would only take longer to build.
+        .env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0")
+        .env("CARGO_PROFILE_RELEASE_DEBUG", "false")
+        .env("CARGO_PROFILE_RELEASE_LTO", "off")
         .env_remove("CARGO_TARGET_DIR")
         .run()
+}
+
+/// Whether there is a prebuilt standard library for `target`, once rustup has been asked for it.
+pub fn try_target(target: &str) -> Result<bool> {
+    let libraries = toolchain::ask_rustc(&["--print=target-libdir", "--target", target])?;
+    if Path::new(&libraries).is_dir() {
+        return Ok(true);
+    }
+    announce(&format!("{target} with rustup"));
+    Ok(command("rustup").args(["target", "add", target]).succeeds())
 }
 
 fn add_component(component: &str) -> Result<()> {

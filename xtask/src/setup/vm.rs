@@ -1,6 +1,6 @@
 //! QEMU, and the kernels that the tests boot in it.
 
-use std::{fs, os::unix::fs::PermissionsExt};
+use std::{fs, os::unix::fs::PermissionsExt, path::PathBuf};
 
 use anyhow::{Context, Result};
 
@@ -55,7 +55,7 @@ pub fn ensure_qemu() -> Result<()> {
 }
 
 impl Kernel {
-    fn root(self) -> std::path::PathBuf {
+    fn root(self) -> PathBuf {
         tools_dir().join(format!("linux-{}", self.series))
     }
 

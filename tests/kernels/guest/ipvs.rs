@@ -1,0 +1,110 @@
+//! The real kube-proxy in IPVS mode, and what Sluice makes of what it leaves.
+
+use std::{
+    io::{BufRead, BufReader, Write},
+    net::{TcpListener, TcpStream},
+    process::Command,
+    thread,
+};
+
+use anyhow::{Result, ensure};
+use lab::{Daemon, Family, Lab, Machine, address::PODS, eventually, tool};
+use serde_json::{Value, json};
+
+use super::all_reach;
+
+pub fn node_is_taken_over_from_ipvs_mode(lab: &Lab) -> Result<()> {
+    let (node, pod) = (lab.node(0), lab.add_pod("client", 0)?);
+    let (old, new) = (lab.add_pod("old", 1)?, lab.add_pod("new", 1)?);
+    let web = lab.publish(lab.service("web").exposed().backends(&[&old]))?;
+    node.agent.stop()?;
+    node.sluice("cleanup")?;
+
+    let api = node.enter(|| Ok(TcpListener::bind("127.0.0.1:0")?))?;
+    let mut command = Command::new(tool("kube-proxy")?);
+    command
+        .arg(format!("--master=http://{}", api.local_addr()?))
+        .arg(format!("--hostname-override={}", node.name()))
+        .arg(format!("--cluster-cidr={}", PODS.get(Family::V4)))
+        .args(["--proxy-mode=ipvs", "--conntrack-max-per-core=0"]);
+    let objects = [node.object(), web.object(), web.slice(lab.family)];
+    thread::spawn(move || serve(&api, &objects));
+    let log = lab::scratch("ipvs")?.join("log");
+    let mut kube_proxy = node.enter(|| Daemon::spawn(&mut command, &log))?;
+    kube_proxy.await_ready("kube-proxy", || {
+        ensure!(node.run("iptables-save")?.contains("KUBE-CLUSTER-IP"));
+        pod.reaches(web.cluster_ip(), &old)
+    })?;
+    ensure!(leftovers(node)?.len() == 4, "{:?}", leftovers(node)?);
+    drop(kube_proxy);
+
+    // Any virtual server that was left would still lead to the old backend.
+    let web = web.backends(&[&new]);
+    lab.apply(&web)?;
+    node.agent.start()?;
+    eventually("nothing of kube-proxy's is left", || {
+        let left = leftovers(node)?;
+        ensure!(left.is_empty(), "{left:?}");
+        Ok(())
+    })?;
+    lab.settle()?;
+    all_reach(lab, &[&pod, node, &lab.outside_client], &web, &new)
+}
+
+fn leftovers(node: &Machine) -> Result<Vec<&'static str>> {
+    let mut found = Vec::new();
+    for (listing, trace) in [
+        ("cat /proc/thread-self/net/ip_vs", "\nTCP "),
+        ("ip link", "kube-ipvs0"),
+        ("ipset list -name", "KUBE-"),
+        ("iptables-save", "KUBE-SERVICES"),
+    ] {
+        if node.run(listing)?.contains(trace) {
+            found.push(listing);
+        }
+    }
+    Ok(found)
+}
+
+/// Stands in for the API server, which is too slow here: `objects` can be read, and never change.
+fn serve(listener: &TcpListener, objects: &[Value; 3]) -> Result<()> {
+    let mut watches = Vec::new();
+    loop {
+        let (stream, _) = listener.accept()?;
+        let mut head = BufReader::new(&stream).lines().map_while(Result::ok);
+        let request = head.next().unwrap_or_default();
+        head.find(String::is_empty);
+        if request.contains("watch=true") {
+            respond(&stream, "");
+            watches.push(stream);
+        } else {
+            respond(&stream, &read(&request, objects).to_string());
+        }
+    }
+}
+
+fn read(request: &str, [node, service, slice]: &[Value; 3]) -> Value {
+    let list = |object: &Value| {
+        json!({
+            "apiVersion": object["apiVersion"],
+            "kind": format!("{}List", object["kind"].as_str().unwrap_or_default()),
+            "metadata": { "resourceVersion": "1" },
+            "items": [object],
+        })
+    };
+    match request.split([' ', '?']).nth(1).unwrap_or_default() {
+        "/api/v1/nodes" => list(node),
+        "/api/v1/services" => list(service),
+        "/apis/discovery.k8s.io/v1/endpointslices" => list(slice),
+        path if path.starts_with("/api/v1/nodes/") => node.clone(),
+        _ => json!({}),
+    }
+}
+
+fn respond(mut stream: &TcpStream, body: &str) {
+    // kube-proxy asks again.
+    let _ = write!(
+        stream,
+        "HTTP/1.0 200 OK\r\nContent-Type: application/json\r\n\r\n{body}"
+    );
+}

@@ -1,0 +1,81 @@
+//! Which of the lab's scenarios a guest plays. Each shape costs it a run of the verifier.
+
+use std::{path::Path, process::Command};
+
+use anyhow::{Result, ensure};
+
+const REACH: &[&str] = &[
+    "pod_reaches_every_backend",
+    "host_reaches_every_backend",
+    "outside_reaches_every_backend",
+    "bulk_data_arrives_intact",
+];
+
+const FLOWS: &[&str] = &[
+    "flows_spread_over_backends",
+    "emptied_slice_refuses",
+    "transfers_find_the_path_mtu",
+    "forward_rule_blocks_remote_backend",
+    "udp_flow_heals_when_its_backend_goes",
+    "established_tcp_drains",
+    "one_source_port_serves_three_flows",
+    "renamed_and_recreated_links_are_served",
+    "v4::traffic_outlives_the_agent",
+];
+
+const PACKETS: &[&str] = &[
+    "every_protocol_is_translated_both_ways",
+    "icmp_errors_are_translated_both_ways",
+    "fragments_follow_their_first",
+    "tcp_is_refused_with_a_reset",
+    "udp_and_sctp_are_refused_with_icmp",
+];
+
+const HOOKS: &[&str] = &[
+    "tc_and_xdp_forward_as_a_router_would",
+    "xdp_carries_transit_traffic",
+    "commands_show_the_maps_with_no_agent",
+    "v4::clsact_serves_and_cleanup_removes_it",
+];
+
+#[derive(Clone, Copy)]
+pub struct Selection {
+    pub shape: &'static str,
+    scenarios: &'static [&'static [&'static str]],
+}
+
+pub const SELECTIONS: [Selection; 4] = [
+    Selection {
+        shape: "routed::sluice_established",
+        scenarios: &[REACH, FLOWS],
+    },
+    Selection {
+        shape: "vxlan::sluice_all",
+        scenarios: &[REACH],
+    },
+    Selection {
+        shape: "manifests::sluice_off",
+        scenarios: &[PACKETS],
+    },
+    Selection {
+        shape: "manifests::sluice_all_xdp",
+        scenarios: &[HOOKS],
+    },
+];
+
+impl Selection {
+    /// The arguments with which the test binary `scenarios` plays these. It takes one filter only.
+    pub fn arguments(self, scenarios: &Path) -> Result<String> {
+        let filter = format!("{}::", self.shape);
+        let listing = lab::output_of(Command::new(scenarios).args(["--list", &filter]), "")?;
+        let mut others: Vec<_> = listing
+            .lines()
+            .filter_map(|line| line.strip_suffix(": test"))
+            .collect();
+        for wanted in self.scenarios.concat() {
+            let found = others.extract_if(.., |name| name.ends_with(&format!("::{wanted}")));
+            ensure!(found.count() > 0, "{} has no {wanted}", self.shape);
+        }
+        Ok([&[&*filter], &others[..]].concat().join(" --skip "))
+    }
+}

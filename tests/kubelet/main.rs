@@ -1,0 +1,60 @@
+//! The commands of `docs/install.md`, on a node with a real kubelet and a whole control plane.
+
+mod cgroups;
+mod cluster;
+mod control_plane;
+mod journeys;
+#[path = "../packaging/manual.rs"]
+mod manual;
+mod node;
+#[path = "../../xtask/src/oci.rs"]
+mod oci;
+mod traffic;
+
+use std::{env, process::ExitCode};
+
+use anyhow::{Result, anyhow};
+use libtest_mimic::{Arguments, Trial};
+
+use crate::cluster::Cluster;
+
+fn main() -> ExitCode {
+    if env::args().nth(1).is_some_and(|role| role == "in-pod") {
+        return in_pod();
+    }
+    let mut arguments = Arguments::from_args();
+    arguments.test_threads = Some(1);
+    if !arguments.list
+        && let Err(error) = lab::confine()
+    {
+        return lab::exit_code(Err(error));
+    }
+    let trials = vec![
+        trial("install_upgrade_and_uninstall", journeys::lifetime),
+        trial("a_node_moves_over_and_back", journeys::move_and_return),
+    ];
+    libtest_mimic::run(&arguments, trials).exit_code()
+}
+
+fn trial(name: &str, journey: fn(&Cluster) -> Result<()>) -> Trial {
+    let test = move || {
+        println!();
+        let cluster = Cluster::start()?;
+        journey(&cluster).map_err(|error| anyhow!("{error:#}\n{}", cluster.describe()))
+    };
+    let name = format!("kubelet::{name}");
+    Trial::test(name, move || {
+        test().map_err(|error| format!("{error:#}").into())
+    })
+    .with_ignored_flag(true)
+}
+
+/// A pod's sandbox runs this too, with no arguments of its own.
+fn in_pod() -> ExitCode {
+    if env::args().nth(2).is_some_and(|role| role == "as-a-server") {
+        return lab::exit_code(traffic::serve());
+    }
+    loop {
+        std::thread::park();
+    }
+}

@@ -1,0 +1,29 @@
+# For `promtool test rules`. Each alert has a node that deserves it, beside one that does not.
+rule_files: [rules.json]
+tests:
+  - interval: 1m
+    input_series:
+      - { series: 'up{job="sluice",instance="bad"}', values: 0x20 }
+      - { series: 'up{job="sluice",instance="good"}', values: 1x17 0 0 0 }
+      - { series: 'kubeproxy_sync_proxy_rules_last_timestamp_seconds{job="sluice",instance="bad",ip_family="IPv4"}', values: 60x20 }
+      - { series: 'kubeproxy_sync_proxy_rules_last_timestamp_seconds{job="sluice",instance="good",ip_family="IPv4"}', values: 0+60x20 }
+      - { series: 'sluice_map_entries{instance="bad",map="flows"}', values: 90x20 }
+      - { series: 'sluice_map_capacity{instance="bad",map="flows"}', values: 100x20 }
+      - { series: 'sluice_map_entries{instance="good",map="flows"}', values: 80x20 }
+      - { series: 'sluice_map_capacity{instance="good",map="flows"}', values: 100x20 }
+      - { series: 'sluice_map_entries{instance="good",map="flows_lru"}', values: 100x20 }
+      - { series: 'sluice_map_capacity{instance="good",map="flows_lru"}', values: 100x20 }
+      - { series: 'sluice_drops_total{instance="bad",reason="flow_table_full"}', values: 0+5x20 }
+      - { series: 'sluice_drops_total{instance="good",reason="flow_table_full"}', values: 7x20 }
+      - { series: 'sluice_drops_total{instance="good",reason="no_endpoints"}', values: 0+5x20 }
+      - { series: 'sluice_drops_total{instance="bad",reason="device_not_covered"}', values: 0+5x20 }
+      - { series: 'sluice_drops_total{instance="good",reason="device_not_covered"}', values: 0x17 1 1 1 }
+    promql_expr_test:
+      - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples:
+          - { labels: '{alertname="SluiceAgentDown",instance="bad"}', value: 1 }
+          - { labels: '{alertname="SluiceSyncStalled",instance="bad"}', value: 1 }
+          - { labels: '{alertname="SluiceMapNearlyFull",instance="bad"}', value: 1 }
+          - { labels: '{alertname="SluiceRefusesFlows",instance="bad"}', value: 1 }
+          - { labels: '{alertname="SluiceDeviceNotCovered",instance="bad"}', value: 1 }
