@@ -28,7 +28,9 @@ pub use self::{
     flags::{Flags, with_subcommand},
     meaning::{LogFormat, Logging, duration},
 };
-use crate::{devices, model::Problem, plan::surroundings::Rules, tuning::Conntrack};
+use crate::{
+    devices, model::Problem, plan::surroundings::Rules, source::api::Access, tuning::Conntrack,
+};
 
 pub struct Config {
     pub file: Option<PathBuf>,
@@ -56,11 +58,9 @@ pub struct Config {
     pub notes: Vec<Note>,
 }
 
+#[derive(Clone)]
 pub enum Source {
-    Api {
-        kubeconfig: Option<PathBuf>,
-        master: Option<Uri>,
-    },
+    Api(Access),
     Manifests(PathBuf),
 }
 
@@ -144,11 +144,19 @@ fn source(flags: &Flags, settings: &Meaningful) -> Result<Source> {
         return Ok(Source::Manifests(folder.clone()));
     }
     let kubeconfig = Some(&settings.client_connection.kubeconfig).filter(|path| !path.is_empty());
-    let master = flags.master.as_deref().filter(|url| !url.is_empty());
-    Ok(Source::Api {
+    let masters = flags
+        .master
+        .iter()
+        .flat_map(|list| list.split(','))
+        .map(str::trim);
+    Ok(Source::Api(Access {
         kubeconfig: kubeconfig.map(PathBuf::from),
-        master: master.map(server_url).transpose()?,
-    })
+        masters: masters
+            .filter(|url| !url.is_empty())
+            .map(server_url)
+            .collect::<Result<_>>()?,
+        watch_seconds: flags.watch_seconds,
+    }))
 }
 
 /// A bare host is reached by TLS.

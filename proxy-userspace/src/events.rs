@@ -11,11 +11,14 @@ use k8s_openapi::{
     api::{core::v1::ObjectReference, events::v1::Event},
     apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta},
 };
-use kube::{Api, Client, api::PostParams};
+use kube::{Api, api::PostParams};
 use tokio::{sync::mpsc, time};
 use tracing::{error, warn};
 
-use crate::model::{Name, Problem};
+use crate::{
+    model::{Name, Problem},
+    source::api::Servers,
+};
 
 /// Notices beyond these are only logged.
 const MOST_QUEUED: usize = 256;
@@ -77,14 +80,14 @@ impl Events {
 }
 
 pub async fn publish(
-    client: Client,
-    node: String,
+    servers: &Servers,
+    node: &str,
     mut notices: mpsc::Receiver<Notice>,
 ) -> Result<()> {
     while let Some(notice) = notices.recv().await {
         let service = &notice.service.name;
-        let api = Api::<Event>::namespaced(client.clone(), &service.namespace);
-        let event = notice.event(&node, Timestamp::now());
+        let api = Api::<Event>::namespaced(servers.current().client.clone(), &service.namespace);
+        let event = notice.event(node, Timestamp::now());
         match time::timeout(TIMEOUT, api.create(&PostParams::default(), &event)).await {
             Ok(Ok(_)) => {}
             Ok(Err(kube::Error::Api(status))) if status.is_already_exists() => {}

@@ -1,6 +1,7 @@
 //! The cluster as Sluice needs it: a compact form of the few API fields that matter.
 
 pub mod cluster;
+mod metadata;
 pub mod node;
 pub mod peer;
 pub mod service;
@@ -13,30 +14,30 @@ use std::{
 };
 
 use ipnet::IpNet;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use proxy_common::net::Protocol;
-use serde::{Deserialize, Deserializer, de::DeserializeOwned};
+use serde::de::DeserializeOwned;
+
+pub use self::metadata::Metadata;
 
 /// An API object, decoded only as far as Sluice reads it.
-pub trait Object: DeserializeOwned + Clone + fmt::Debug + Send + Sync + 'static {
+pub trait Object: DeserializeOwned + Send {
     const KIND: &str;
     const GROUP: &str;
     const PLURAL: &str;
     const IS_NAMESPACED: bool;
     type Compact: Clone + Send;
 
-    fn metadata(&self) -> &ObjectMeta;
-    fn metadata_mut(&mut self) -> &mut ObjectMeta;
+    fn metadata(&self) -> &Metadata;
 
     /// Gives `None` for an object that is to be ignored. What is wrong goes to `problems`, and
     /// costs as little of the object as it can.
     fn compact(self, problems: &mut Problems) -> Option<Self::Compact>;
 
     fn name(&self) -> Name {
-        let ObjectMeta {
+        let Metadata {
             namespace, name, ..
         } = self.metadata();
-        Self::named(namespace.as_deref(), name.as_deref())
+        Self::named(namespace.as_deref(), Some(name))
     }
 
     fn named(namespace: Option<&str>, name: Option<&str>) -> Name {
@@ -164,59 +165,6 @@ fn check_label(text: &str) -> Result<(), String> {
     Ok(())
 }
 
-/// Skips the managed fields and all annotations but a few, which are most of an object's bytes.
-fn lean_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(rename_all = "camelCase")]
-    struct Lean {
-        name: String,
-        namespace: Option<String>,
-        uid: Option<String>,
-        resource_version: Option<String>,
-        creation_timestamp: Option<Time>,
-        deletion_timestamp: Option<Time>,
-        labels: Option<std::collections::BTreeMap<String, String>>,
-        annotations: Option<Annotations>,
-    }
-    #[derive(Deserialize)]
-    struct Annotations {
-        #[serde(rename = "endpoints.kubernetes.io/last-change-trigger-time")]
-        trigger_time: Option<String>,
-        #[serde(rename = "sluice/algorithm")]
-        algorithm: Option<String>,
-        #[serde(rename = "sluice/forwarding")]
-        forwarding: Option<String>,
-    }
-    let lean = Lean::deserialize(deserializer)?;
-    Ok(ObjectMeta {
-        name: Some(lean.name),
-        namespace: lean.namespace,
-        uid: lean.uid,
-        resource_version: lean.resource_version,
-        creation_timestamp: lean.creation_timestamp,
-        deletion_timestamp: lean.deletion_timestamp,
-        labels: lean.labels,
-        annotations: lean.annotations.map(|known| {
-            let known = [
-                (slice::TRIGGER_ANNOTATION, known.trigger_time),
-                (service::ALGORITHM_ANNOTATION, known.algorithm),
-                (service::FORWARDING_ANNOTATION, known.forwarding),
-            ];
-            let entry = |(key, value): (&str, Option<_>)| Some((key.to_owned(), value?));
-            known.into_iter().filter_map(entry).collect()
-        }),
-        ..ObjectMeta::default()
-    })
-}
-
-fn label<'a>(metadata: &'a ObjectMeta, key: &str) -> Option<&'a str> {
-    metadata.labels.as_ref()?.get(key).map(String::as_str)
-}
-
-fn annotation<'a>(metadata: &'a ObjectMeta, key: &str) -> Option<&'a str> {
-    metadata.annotations.as_ref()?.get(key).map(String::as_str)
-}
-
 /// The parts of [`Object`] that k8s-openapi's full type already states.
 macro_rules! same_resource_as {
     ($full:ty, namespaced: $namespaced:literal) => {
@@ -225,12 +173,8 @@ macro_rules! same_resource_as {
         const PLURAL: &str = <$full as k8s_openapi::Resource>::URL_PATH_SEGMENT;
         const IS_NAMESPACED: bool = $namespaced;
 
-        fn metadata(&self) -> &ObjectMeta {
+        fn metadata(&self) -> &Metadata {
             &self.metadata
-        }
-
-        fn metadata_mut(&mut self) -> &mut ObjectMeta {
-            &mut self.metadata
         }
     };
 }

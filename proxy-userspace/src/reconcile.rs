@@ -5,6 +5,7 @@ mod mirror;
 mod nodes;
 mod ports;
 mod shared;
+pub mod store;
 #[cfg(test)]
 mod tests;
 
@@ -14,19 +15,22 @@ use std::{
     time::Instant,
 };
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use proxy_common::{
     net::{Address, Socket},
     node::AddressRole,
     service::{Frontend, ServiceId},
 };
 
-pub use self::mirror::Stores;
-use self::{mirror::AnyMirror, nodes::Nodes, ports::Ports, shared::Shared};
+pub use self::mirror::Drift;
+use self::{mirror::AnyMirror, nodes::Nodes, ports::Ports, shared::Shared, store::Stores};
 use crate::{
     model::{Name, Problem, cluster::Cluster},
     plan::{self, ServicePlan, surroundings::Surroundings},
 };
+
+/// How many audits it takes to look at every map.
+pub const MAPS: usize = 13;
 
 pub struct Reconciler {
     ports: Ports,
@@ -39,6 +43,8 @@ pub struct Reconciler {
     surroundings: Option<Surroundings>,
     /// The Services to plan at the next sync. Those whose writes failed stay here.
     pending: BTreeSet<Name>,
+    /// How many audits there have been.
+    audits: usize,
 }
 
 /// A Service's bid for a socket.
@@ -101,6 +107,7 @@ impl Reconciler {
             nodes: Nodes::adopt(stores.nodes)?,
             footprints: HashMap::new(),
             surroundings: None,
+            audits: 0,
         })
     }
 
@@ -173,6 +180,22 @@ impl Reconciler {
             report.written += mirror.take_written();
         }
         report
+    }
+
+    /// Compares one map, each in its turn, with what was written to it, and repairs it. What that
+    /// leaves to do is done by the next sync.
+    pub fn audit(&mut self) -> Result<Drift> {
+        let turn = self.audits % MAPS;
+        self.audits += 1;
+        let drift = self.mirrors().nth(turn).context("no such map")?.audit()?;
+        if !drift.is_repaired {
+            self.pending.extend(self.ports.service_names());
+            self.frontends.unsettle();
+            self.addresses.unsettle();
+            self.targets.unsettle();
+            self.nodes.unsettle();
+        }
+        Ok(drift)
     }
 
     fn mirrors(&mut self) -> impl Iterator<Item = &mut dyn AnyMirror> {

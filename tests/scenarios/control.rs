@@ -1,10 +1,27 @@
 //! The API server at its worst, and the maps beside it.
 
+mod access;
 mod annotations;
 pub mod contents;
+mod drift;
+mod outages;
+mod relay;
+mod scale;
+mod verify;
 
-use lab::Scenario;
+use lab::{Scenario, Shape};
 
+/// None of this depends on the network, the fast path or the family.
 pub fn scenarios() -> Vec<Scenario> {
-    [annotations::scenarios()].concat()
+    let topics = [
+        access::scenarios(),
+        outages::scenarios(),
+        drift::scenarios(),
+        verify::scenarios(),
+        scale::scenarios(),
+        annotations::scenarios(),
+    ];
+    let all = topics.into_iter().flatten();
+    all.map(|scenario| scenario.only(Shape::is_default).in_one_family())
+        .collect()
 }

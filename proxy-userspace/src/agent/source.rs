@@ -1,7 +1,6 @@
 //! Starts whichever source of objects the configuration names.
 
 use anyhow::Result;
-use kube::client::ClientBuilder;
 use prometheus_client::registry::Registry;
 use tokio::sync::{mpsc, watch};
 
@@ -12,7 +11,10 @@ use crate::{
     metrics::api::ApiMetrics,
     model::cluster::Change,
     plan::surroundings::Rules,
-    source::{api, manifests},
+    source::{
+        api::{self, Servers},
+        manifests,
+    },
 };
 
 /// A source that is this far ahead of the reconciler waits for it.
@@ -40,15 +42,17 @@ pub async fn start(
                 manifests::watch(folder, node, changes)
             })?);
         }
-        Source::Api { kubeconfig, master } => {
-            let server = api::configure(kubeconfig.as_deref(), master).await?;
-            rules.api_servers = api::server_addresses(&server).await;
-            let metrics = ApiMetrics::register(registry, &server.cluster_url);
-            let client = ClientBuilder::try_from(server)?
-                .with_layer(&metrics)
-                .build();
-            parts.spawn(events::publish(client.clone(), node.clone(), notices));
-            parts.spawn(api::watch(client, node, wants_peers_out, changes));
+        Source::Api(access) => {
+            let credentials = access.load().await?;
+            rules.api_servers = credentials.addresses().await;
+            let metrics = ApiMetrics::register(registry);
+            parts.spawn(on_thread("api", || async move {
+                let servers = Servers::new(credentials, metrics)?;
+                tokio::select! {
+                    ended = api::watch(&servers, &node, wants_peers_out, &changes) => ended,
+                    ended = events::publish(&servers, &node, notices) => ended,
+                }
+            })?);
         }
     }
     let feed = Feed {

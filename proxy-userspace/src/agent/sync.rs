@@ -1,6 +1,8 @@
 //! The loop that turns changes into map writes. A lone change is written at once, and a burst is
 //! whatever has queued up during the last sync.
 
+mod audit;
+
 use std::{
     collections::BTreeSet,
     mem,
@@ -9,11 +11,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, bail};
 use jiff::Timestamp;
 use tokio::sync::{mpsc, watch};
 use tracing::{debug, error, info};
 
+use self::audit::Auditor;
 use super::{local::LocalServices, source::Feed};
 use crate::{
     events::{Events, Reason, Subject},
@@ -56,6 +59,8 @@ pub async fn run(mut inputs: Inputs, maps: Arc<Maps>, mut audience: Audience) ->
     } = inputs.changes;
     let mut reconciler = Reconciler::adopt((&*maps).into())?;
     let mut cluster = listed(&mut changes).await?;
+    check_independence(&inputs.rules, &cluster)?;
+    let mut auditor = Auditor::new(inputs.period);
     let mut node = Node::default();
     let mut local = LocalServices::default();
     let mut touched: BTreeSet<_> = cluster.service_names().cloned().collect();
@@ -121,6 +126,7 @@ pub async fn run(mut inputs: Inputs, maps: Arc<Maps>, mut audience: Audience) ->
             1.. = changes.recv_many(&mut burst, most) => {}
             changed = inputs.addresses.changed() => changed?,
             () = tokio::time::sleep(pause) => {}
+            () = tokio::time::sleep_until(auditor.next) => auditor.audit(&mut reconciler, &audience.metrics)?,
         }
         for change in burst.drain(..) {
             audience.metrics.queue(cluster.apply(change, &mut touched));
@@ -161,6 +167,19 @@ impl Audience {
             .complete(now, |family, policy| local.ports_elsewhere(family, policy));
         self.health.send_modify(|health| health.complete_sync(now));
     }
+}
+
+/// Such an agent works while something else translates for it, and never again after a reboot.
+fn check_independence(rules: &Rules, cluster: &Cluster) -> Result<()> {
+    for server in &rules.api_servers {
+        if let Some(service) = cluster.service_at(server.ip()) {
+            bail!(
+                "the API server's address {server} is the ClusterIP of Service {service}, which \
+                 nothing translates before the agent has reached it: give its real address with --master"
+            );
+        }
+    }
+    Ok(())
 }
 
 async fn listed(changes: &mut mpsc::Receiver<Change>) -> Result<Cluster> {

@@ -21,8 +21,8 @@ pub struct Flags {
     /// kube-proxy's flags, but for --hostname-override and those for logging
     #[arg(long, value_name = "FILE")]
     pub config: Option<OsString>,
-    /// The API server's URL, in place of the kubeconfig's
-    #[arg(long, value_name = "URL")]
+    /// The API server's URL, in place of the kubeconfig's. Of several, each is used until it fails
+    #[arg(long, value_name = "URL,...")]
     pub master: Option<String>,
     /// Read Services, EndpointSlices and Nodes from this folder, not from an API server
     #[arg(long, value_name = "DIR")]
@@ -45,6 +45,9 @@ pub struct Flags {
     /// Give flows source ports only from 1024 to this one. For tests.
     #[arg(long, hide = true, default_value_t = u16::MAX, value_parser = clap::value_parser!(u16).range(1024..))]
     pub last_source_port: u16,
+    /// Have the API server end each watch after this long. For tests.
+    #[arg(long, hide = true, default_value_t = 40, value_parser = clap::value_parser!(u32).range(1..=290))]
+    pub watch_seconds: u32,
 
     /// Do what `sluice cleanup` does, and end
     #[arg(long)]

@@ -107,8 +107,7 @@ fn what_has_no_effect_is_said_once() {
 
 #[test]
 fn beside_a_file_only_sluices_flags_and_a_few_others_count() {
-    let line =
-        "--cluster-cidr=1.0.0.0/8 --hostname-override=Node-1 --v=4 --master=api --max-flows=99";
+    let line = "--cluster-cidr=1.0.0.0/8 --hostname-override=Node-1 --v=4 --master=api,http://[::1]:8080 --max-flows=99";
     let config = from_file(KUBEADM, line).unwrap();
     assert_eq!(
         config.rules.cluster_cidrs,
@@ -117,7 +116,7 @@ fn beside_a_file_only_sluices_flags_and_a_few_others_count() {
     assert_eq!(config.rules.node_name, "node-1");
     assert_eq!((config.logging.verbosity, config.max_flows), (4, 99));
     assert!(
-        matches!(config.source, Source::Api { master: Some(url), .. } if url == "https://api/")
+        matches!(config.source, Source::Api(access) if access.masters == ["https://api/", "http://[::1]:8080/"])
     );
 }
 

@@ -1,6 +1,9 @@
-//! Requests to the API server, under the names that client-go gives them.
+//! Requests to the API server, under the names that client-go gives them, and how long it has been
+//! silent.
 
 use std::{
+    fmt,
+    sync::{Arc, Mutex, PoisonError, Weak},
     task::{Context, Poll},
     time::Instant,
 };
@@ -8,7 +11,8 @@ use std::{
 use futures::future::BoxFuture;
 use hyper::{Request, Response};
 use prometheus_client::{
-    metrics::{counter::Counter, family::Family, histogram::Histogram},
+    encoding::{EncodeMetric, MetricEncoder},
+    metrics::{MetricType, counter::Counter, family::Family, histogram::Histogram},
     registry::Registry,
 };
 use tower::{Layer, Service};
@@ -23,22 +27,24 @@ type Label = (&'static str, String);
 
 #[derive(Clone)]
 pub struct ApiMetrics {
+    pub staleness: Staleness,
     host: String,
     requests: Family<[Label; 3], Counter>,
     duration: Family<[Label; 2], Histogram>,
 }
 
 impl ApiMetrics {
-    pub fn register(registry: &mut Registry, server: &hyper::Uri) -> Self {
-        // Without the user and password that a URL may have.
-        let authority = server
-            .authority()
-            .map_or("", |authority| authority.as_str());
-        let host = authority.rsplit('@').next().unwrap_or_default();
+    pub fn register(registry: &mut Registry) -> Self {
         let histograms: Family<_, Histogram> =
             Family::new_with_constructor(|| Histogram::new(BUCKETS));
         Self {
-            host: host.to_owned(),
+            staleness: add(
+                registry,
+                "sluice_api_staleness_seconds",
+                "How long the quietest watch has not heard from the API server",
+                Staleness::default(),
+            ),
+            host: String::new(),
             requests: add(
                 registry,
                 "rest_client_requests",
@@ -53,6 +59,60 @@ impl ApiMetrics {
             ),
         }
     }
+
+    pub fn of_host(&self, host: &str) -> Self {
+        Self {
+            host: host.to_owned(),
+            ..self.clone()
+        }
+    }
+}
+
+/// Without the user and password that a URL may have.
+pub fn host_of(server: &hyper::Uri) -> &str {
+    let authority = server.authority().map_or("", |it| it.as_str());
+    authority.rsplit('@').next().unwrap_or_default()
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Staleness(Arc<Mutex<Vec<Weak<Mutex<Instant>>>>>);
+
+/// When one watch last heard from the server. It counts until it is dropped.
+pub struct Contact(Arc<Mutex<Instant>>);
+
+impl Staleness {
+    pub fn track(&self) -> Contact {
+        let contact = Arc::new(Mutex::new(Instant::now()));
+        let mut all = locked(&self.0);
+        all.retain(|other| other.strong_count() > 0);
+        all.push(Arc::downgrade(&contact));
+        Contact(contact)
+    }
+}
+
+impl Contact {
+    pub fn renew(&self) {
+        *locked(&self.0) = Instant::now();
+    }
+}
+
+impl EncodeMetric for Staleness {
+    fn encode(&self, mut encoder: MetricEncoder) -> fmt::Result {
+        let all = locked(&self.0);
+        let silences = all
+            .iter()
+            .filter_map(Weak::upgrade)
+            .map(|it| locked(&it).elapsed());
+        encoder.encode_gauge(&silences.max().unwrap_or_default().as_secs_f64())
+    }
+
+    fn metric_type(&self) -> MetricType {
+        MetricType::Gauge
+    }
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl<S> Layer<S> for ApiMetrics {
@@ -88,6 +148,7 @@ where
             host,
             requests,
             duration,
+            ..
         } = self.metrics.clone();
         let (method, start) = (request.method().to_string(), Instant::now());
         let response = self.inner.call(request);

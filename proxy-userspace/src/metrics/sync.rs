@@ -21,7 +21,7 @@ use crate::{
         slice::Trigger,
     },
     plan::Family,
-    reconcile::Report,
+    reconcile::{Drift, Report},
 };
 
 type Label = (&'static str, &'static str);
@@ -59,6 +59,7 @@ pub struct SyncMetrics {
     slices: Changes,
     entries: Gauge<u64, AtomicU64>,
     written: Gauge<u64, AtomicU64>,
+    drift: Series<[Label; 1], Counter>,
 }
 
 struct Changes {
@@ -79,6 +80,12 @@ impl SyncMetrics {
             "sluice_sync_written_entries",
             "Entries that the last sync wrote or removed",
             Gauge::default(),
+        );
+        let drift = add(
+            registry,
+            "sluice_map_repairs",
+            "Entries of the Service maps that something else had changed",
+            Series::default(),
         );
         let registry = registry.sub_registry_with_prefix("kubeproxy");
         let mut histogram = |name, help, new: fn() -> Histogram| {
@@ -134,6 +141,7 @@ impl SyncMetrics {
             slices: Changes::register(registry, "endpoint", "EndpointSlices"),
             entries,
             written,
+            drift,
         }
     }
 
@@ -166,6 +174,12 @@ impl SyncMetrics {
         }
         self.entries.set(report.entries as u64);
         self.written.set(report.written);
+    }
+
+    pub fn count_drift(&self, drift: &Drift) {
+        self.drift
+            .get_or_create(&[("map", drift.map)])
+            .inc_by(drift.entries);
     }
 
     /// Every change so far is in the kernel.

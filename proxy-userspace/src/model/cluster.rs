@@ -1,6 +1,9 @@
 //! Every object that matters, and which Services a change of them touches.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    net::IpAddr,
+};
 
 use ipnet::IpNet;
 
@@ -52,6 +55,18 @@ pub enum Progress {
 }
 
 impl Listing {
+    /// The cluster that `changes` describe, if they have every list.
+    pub fn complete(changes: impl IntoIterator<Item = Change>) -> Option<Cluster> {
+        let mut listing = Self::default();
+        for change in changes {
+            match listing.apply(change) {
+                Progress::Listing(partial) => listing = partial,
+                Progress::Complete(cluster) => return Some(cluster),
+            }
+        }
+        None
+    }
+
     pub fn apply(mut self, change: Change) -> Progress {
         match change {
             Change::Services(Update::Listed(_)) => self.listed[0] = true,
@@ -73,7 +88,7 @@ impl Listing {
 pub struct Cluster {
     services: BTreeMap<Name, Service>,
     slices: BTreeMap<Name, Slice>,
-    slices_by_service: HashMap<Name, BTreeSet<Name>>,
+    slices_by_service: HashMap<Name, Vec<Name>>,
     /// This node's, or none.
     nodes: BTreeMap<Name, Node>,
     service_cidrs: BTreeMap<Name, Vec<IpNet>>,
@@ -121,19 +136,9 @@ impl Cluster {
                 tally.slices += 1;
                 let [before, trigger] = [old, new].map(|slice| slice?.trigger);
                 tally.triggers.extend(trigger.filter(|_| trigger != before));
-                let index = &mut self.slices_by_service;
-                if let Some(old) = old
-                    && let Some(names) = index.get_mut(&old.service)
-                    && names.remove(name)
-                    && names.is_empty()
-                {
-                    index.remove(&old.service);
-                }
-                if let Some(new) = new {
-                    index
-                        .entry(new.service.clone())
-                        .or_default()
-                        .insert(name.clone());
+                let [from, to] = [old, new].map(|slice| Some(&slice?.service));
+                if from != to {
+                    refile(&mut self.slices_by_service, name, from, to);
                 }
                 touched.extend(
                     old.into_iter()
@@ -181,6 +186,15 @@ impl Cluster {
         self.services.keys()
     }
 
+    pub fn service_at(&self, cluster_ip: IpAddr) -> Option<&Name> {
+        let mut services = self.services.iter();
+        Some(
+            services
+                .find(|(_, it)| it.cluster_ips.contains(&cluster_ip))?
+                .0,
+        )
+    }
+
     pub fn slices_of(&self, service: &Name) -> Vec<&Slice> {
         let names = self.slices_by_service.get(service).into_iter().flatten();
         names.filter_map(|name| self.slices.get(name)).collect()
@@ -204,6 +218,29 @@ impl Cluster {
 
     pub fn service_cidrs(&self) -> Vec<IpNet> {
         self.service_cidrs.values().flatten().copied().collect()
+    }
+}
+
+/// Moves a slice's name from one Service's list to another's.
+fn refile(
+    index: &mut HashMap<Name, Vec<Name>>,
+    slice: &Name,
+    from: Option<&Name>,
+    to: Option<&Name>,
+) {
+    if let Some(service) = from
+        && let Some(slices) = index.get_mut(service)
+    {
+        slices.retain(|other| other != slice);
+        if slices.is_empty() {
+            index.remove(service);
+        }
+    }
+    if let Some(service) = to {
+        let slices = index.entry(service.clone());
+        slices
+            .or_insert_with(|| Vec::with_capacity(1))
+            .push(slice.clone());
     }
 }
 

@@ -3,17 +3,11 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use k8s_openapi::{
-    api::{core, networking},
-    apimachinery::pkg::apis::meta::v1::ObjectMeta,
-};
+use k8s_openapi::api::{core, networking};
 use serde::Deserialize;
 
-use super::{
-    Object, Problems, label, lean_metadata, parse_cidr, parse_ip, peer::Peer, same_resource_as,
-};
+use super::{Metadata, Object, Problems, parse_cidr, parse_ip, peer::Peer, same_resource_as};
 
-const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 const DRAINING_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -42,8 +36,7 @@ impl Node {
 
 #[derive(Clone, Debug, Deserialize)]
 pub struct NodeObject {
-    #[serde(deserialize_with = "lean_metadata")]
-    metadata: ObjectMeta,
+    metadata: Metadata,
     #[serde(default)]
     spec: core::v1::NodeSpec,
     #[serde(default)]
@@ -73,7 +66,7 @@ impl Object for NodeObject {
             .unwrap_or_else(|| spec.pod_cidr.into_iter().collect());
         let kubelet = status.daemon_endpoints.kubelet_endpoint;
         Some(Node {
-            zone: label(&metadata, ZONE_LABEL).map(str::to_owned),
+            zone: metadata.labels.zone,
             pod_cidrs: problems.each("spec.podCIDRs", &pod_cidrs, parse_cidr),
             ips: primary_ips(&status.addresses),
             as_peer: Peer::new(&status.addresses),
@@ -106,8 +99,7 @@ fn primary_ips(addresses: &[core::v1::NodeAddress]) -> Vec<IpAddr> {
 
 #[derive(Clone, Debug, Deserialize)]
 pub struct ServiceCidrObject {
-    #[serde(deserialize_with = "lean_metadata")]
-    metadata: ObjectMeta,
+    metadata: Metadata,
     #[serde(default)]
     spec: networking::v1::ServiceCIDRSpec,
 }

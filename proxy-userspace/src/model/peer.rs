@@ -2,10 +2,10 @@
 
 use std::{collections::BTreeMap, net::IpAddr};
 
-use k8s_openapi::{api::core::v1, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use k8s_openapi::api::core::v1;
 use serde::Deserialize;
 
-use super::{Name, Object, Problems, lean_metadata, parse_ip, same_resource_as};
+use super::{Metadata, Name, Object, Problems, parse_ip, same_resource_as};
 
 /// Every Node, this one included.
 pub type Peers = BTreeMap<Name, Peer>;
@@ -30,8 +30,7 @@ impl Peer {
 
 #[derive(Clone, Debug, Deserialize)]
 pub struct PeerObject {
-    #[serde(deserialize_with = "lean_metadata")]
-    metadata: ObjectMeta,
+    metadata: Metadata,
     #[serde(default)]
     status: Status,
 }

@@ -3,18 +3,14 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use k8s_openapi::{api::core::v1, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use k8s_openapi::api::core::v1;
 use proxy_common::{balance::Algorithm, net::Protocol};
 use serde::Deserialize;
 
 use super::{
-    Object, Problem, Problems, annotation, check_label, label, lean_metadata, parse_cidr, parse_ip,
-    parse_port, parse_protocol, same_resource_as,
+    Metadata, Object, Problem, Problems, check_label, parse_cidr, parse_ip, parse_port,
+    parse_protocol, same_resource_as,
 };
-
-pub const OTHER_PROXY_LABEL: &str = "service.kubernetes.io/service-proxy-name";
-pub const ALGORITHM_ANNOTATION: &str = "sluice/algorithm";
-pub const FORWARDING_ANNOTATION: &str = "sluice/forwarding";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Service {
@@ -73,8 +69,7 @@ pub enum Policy {
 
 #[derive(Clone, Debug, Deserialize)]
 pub struct ServiceObject {
-    #[serde(deserialize_with = "lean_metadata")]
-    metadata: ObjectMeta,
+    metadata: Metadata,
     #[serde(default)]
     spec: Spec,
     #[serde(default)]
@@ -125,7 +120,7 @@ impl Object for ServiceObject {
         let is_headless = spec.cluster_ips.first().unwrap_or(&spec.cluster_ip) == "None";
         if is_headless
             || spec.kind.as_deref() == Some("ExternalName")
-            || label(&metadata, OTHER_PROXY_LABEL).is_some()
+            || metadata.labels.other_proxy.is_some()
         {
             return None;
         }
@@ -138,14 +133,14 @@ impl Object for ServiceObject {
         let forwardings = [("nat", Forwarding::Nat), ("dsr", Forwarding::Dsr)];
         Some(Service {
             algorithm: chosen(
-                &metadata,
-                ALGORITHM_ANNOTATION,
+                "sluice/algorithm",
+                metadata.annotations.algorithm,
                 &algorithms,
                 &mut misannotations,
             ),
             forwarding: chosen(
-                &metadata,
-                FORWARDING_ANNOTATION,
+                "sluice/forwarding",
+                metadata.annotations.forwarding,
                 &forwardings,
                 &mut misannotations,
             )
@@ -250,12 +245,12 @@ impl Spec {
 
 /// The choice that an annotation names, if it is there and names one.
 fn chosen<T: Copy>(
-    metadata: &ObjectMeta,
     key: &str,
+    text: Option<String>,
     choices: &[(&str, T)],
     problems: &mut Vec<Problem>,
 ) -> Option<T> {
-    let text = annotation(metadata, key)?;
+    let text = text?;
     let choice = choices.iter().find(|(name, _)| *name == text);
     if choice.is_none() {
         let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();

@@ -3,24 +3,19 @@
 use std::net::IpAddr;
 
 use jiff::Timestamp;
-use k8s_openapi::{api::discovery::v1, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use k8s_openapi::api::discovery::v1;
 use proxy_common::{net::Protocol, service::EndpointState};
 use serde::Deserialize;
 
 use super::{
-    Name, Object, Problems, annotation, label, lean_metadata, parse_ip, parse_port, parse_protocol,
-    same_resource_as,
+    Metadata, Name, Object, Problems, parse_ip, parse_port, parse_protocol, same_resource_as,
 };
-
-pub const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
-pub const TRIGGER_ANNOTATION: &str = "endpoints.kubernetes.io/last-change-trigger-time";
-const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Slice {
     pub service: Name,
-    pub ports: Vec<Port>,
-    pub endpoints: Vec<Endpoint>,
+    pub ports: Box<[Port]>,
+    pub endpoints: Box<[Endpoint]>,
     pub trigger: Option<Trigger>,
 }
 
@@ -62,8 +57,7 @@ pub struct Hint {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct SliceObject {
-    #[serde(deserialize_with = "lean_metadata")]
-    metadata: ObjectMeta,
+    metadata: Metadata,
     address_type: String,
     ports: Option<Vec<PortSpec>>,
     endpoints: Option<Vec<EndpointSpec>>,
@@ -91,7 +85,7 @@ impl Object for SliceObject {
     same_resource_as!(v1::EndpointSlice, namespaced: true);
 
     fn compact(self, problems: &mut Problems) -> Option<Slice> {
-        if label(&self.metadata, HEADLESS_LABEL).is_some() {
+        if self.metadata.labels.headless.is_some() {
             return None;
         }
         let is_v4 = match self.address_type.as_str() {
@@ -103,10 +97,18 @@ impl Object for SliceObject {
                 Err(format!("{other:?} is not IPv4, IPv6 or FQDN")),
             )?,
         };
-        let service = label(&self.metadata, SERVICE_LABEL).filter(|name| !name.is_empty())?;
+        let service = self
+            .metadata
+            .labels
+            .service
+            .as_ref()
+            .filter(|name| !name.is_empty())?;
         let service = Name::new(&self.name().namespace, service);
-        let triggered =
-            annotation(&self.metadata, TRIGGER_ANNOTATION).and_then(|time| time.parse().ok());
+        let triggered = self
+            .metadata
+            .annotations
+            .trigger_time
+            .and_then(|time| time.parse().ok());
         let ports = self.ports.into_iter().flatten().enumerate();
         let ports = ports
             .filter_map(|(n, port)| port.compact(n, problems))

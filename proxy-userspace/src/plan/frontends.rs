@@ -131,13 +131,16 @@ fn objection(socket: &Socket, kind: Kind, node: &Surroundings) -> Option<&'stati
         _ if ip.is_loopback() => "it is a loopback address",
         _ if is_link_local => "it is a link-local address",
         _ if ip.is_unspecified() || ip.is_multicast() => "it is no single host's address",
+        // Even as a balancer's address: an agent must not depend on its own translation.
+        _ if kind != Kind::CLUSTER_IP && is_tcp && node.api_servers.contains(&socket.addr()) => {
+            "it is the API server's"
+        }
         // These are written by controllers. An externalIP is written by anyone who has a namespace.
         Kind::CLUSTER_IP | Kind::LOAD_BALANCER => return None,
         _ if node.pod_network.iter().any(|range| range.contains(&ip)) => "it is in the pods' range",
         _ if node.service_cidrs.iter().any(|range| range.contains(&ip)) => {
             "it is in the Services' range"
         }
-        _ if is_tcp && node.api_servers.contains(&socket.addr()) => "it is the API server's",
         // On any address, since other nodes' addresses are not known here.
         _ if is_tcp && socket.port == node.kubelet_port => "it is the kubelet's port",
         _ => return None,

@@ -12,7 +12,7 @@ use proxy_common::service::Treatment;
 use super::{surroundings::Rules, *};
 use crate::{
     document,
-    model::cluster::{Cluster, Listing, Progress},
+    model::cluster::{Cluster, Listing},
     source::manifests::Objects,
 };
 
@@ -87,14 +87,7 @@ fn cluster(manifests: &str) -> Cluster {
         let mut report = |problem| panic!("{problem}");
         objects.add(&document, None, &Objects::default(), &mut report);
     }
-    let mut listing = Listing::default();
-    for change in objects.into_changes("here") {
-        match listing.apply(change) {
-            Progress::Listing(partial) => listing = partial,
-            Progress::Complete(cluster) => return cluster,
-        }
-    }
-    panic!("a list is missing");
+    Listing::complete(objects.into_changes("here")).unwrap()
 }
 
 /// A Service `web` at 10.96.0.1, with these fields of its `spec` besides.

@@ -1,114 +1,31 @@
 //! A copy of a map that records a change only once the kernel has accepted it.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     hash::{DefaultHasher, Hash as _, Hasher as _},
     mem,
     ops::RangeBounds,
-    sync::Arc,
 };
 
 use anyhow::Result;
-use bytemuck::Pod;
-use proxy_common::{
-    balance::MaglevPage,
-    net::{Address, Socket},
-    node::AddressRole,
-    service::{EndpointState, Frontend, Member, Range, Service, ServiceId, ServiceName, Slot},
-};
-use tokio::sync::Notify;
+use proxy_common::balance::MaglevPage;
 
-use crate::kernel::{maps::Maps, table::Table};
-
-/// A pinned map, or a stand-in that fails on purpose.
-pub trait Store<K, V> {
-    fn read(&self, visit: &mut dyn FnMut(&K, &V)) -> Result<()>;
-    fn write(&self, key: &K, value: Option<V>) -> Result<()>;
-}
-
-impl<K: Pod + Ord, V: Pod> Store<K, V> for Table<K, V> {
-    fn read(&self, visit: &mut dyn FnMut(&K, &V)) -> Result<()> {
-        self.scan(|key, value| {
-            visit(key, value);
-            Ok(())
-        })
-    }
-
-    fn write(&self, key: &K, value: Option<V>) -> Result<()> {
-        match value {
-            Some(value) => self.put(key, value),
-            None => self.remove(key).map(drop),
-        }
-    }
-}
-
-/// A store that somebody else watches.
-struct Signalling<S>(S, Arc<Notify>);
-
-impl<K, V, S: Store<K, V>> Store<K, V> for Signalling<S> {
-    fn read(&self, visit: &mut dyn FnMut(&K, &V)) -> Result<()> {
-        self.0.read(visit)
-    }
-
-    fn write(&self, key: &K, value: Option<V>) -> Result<()> {
-        self.0.write(key, value).inspect(|()| self.1.notify_one())
-    }
-}
-
-/// The maps that only the reconciler writes.
-pub struct Stores {
-    pub frontends: Box<dyn Store<Socket, Frontend>>,
-    pub addresses: Box<dyn Store<Address, AddressRole>>,
-    pub targets: Box<dyn Store<Socket, u8>>,
-    pub nodes: Box<dyn Store<Address, u8>>,
-    pub ports: PortStores,
-}
-
-pub struct PortStores {
-    pub names: Box<dyn Store<ServiceId, ServiceName>>,
-    pub services: Box<dyn Store<ServiceId, Service>>,
-    pub backends: Box<dyn Store<Slot, Socket>>,
-    pub endpoints: Box<dyn Store<Member, EndpointState>>,
-    pub ranges: Box<dyn Store<Range, u8>>,
-    pub maglev: Box<dyn Store<Slot, MaglevPage>>,
-    pub turns: Box<dyn Store<ServiceId, [u32; 2]>>,
-    pub loads: Box<dyn Store<Member, i32>>,
-    pub homes: Box<dyn Store<Member, Address>>,
-}
-
-impl From<&Maps> for Stores {
-    fn from(maps: &Maps) -> Self {
-        Self {
-            frontends: Box::new(Signalling(
-                maps.frontends.clone(),
-                maps.frontends_changed.clone(),
-            )),
-            addresses: Box::new(maps.addresses.clone()),
-            targets: Box::new(maps.targets.clone()),
-            nodes: Box::new(maps.nodes.clone()),
-            ports: PortStores {
-                names: Box::new(maps.service_names.clone()),
-                services: Box::new(maps.services.clone()),
-                backends: Box::new(maps.backends.clone()),
-                endpoints: Box::new(maps.endpoints.clone()),
-                ranges: Box::new(maps.ranges.clone()),
-                maglev: Box::new(maps.maglev.clone()),
-                turns: Box::new(maps.turns.clone()),
-                loads: Box::new(maps.loads.clone()),
-                homes: Box::new(maps.homes.clone()),
-            },
-        }
-    }
-}
+use super::store::Store;
 
 /// What a mirror keeps of a value. Values with equal summaries need no write.
 pub trait Summary<V>: PartialEq {
     fn of(value: &V) -> Self;
+    /// A value to write in the place of one that has been lost, if the summary tells of one.
+    fn restored(&self) -> Option<V>;
 }
 
 impl<V: Copy + PartialEq> Summary<V> for V {
     fn of(value: &V) -> Self {
         *value
+    }
+
+    fn restored(&self) -> Option<V> {
+        Some(*self)
     }
 }
 
@@ -122,6 +39,10 @@ impl Summary<MaglevPage> for Digest {
         page.places.hash(&mut hasher);
         Self(hasher.finish())
     }
+
+    fn restored(&self) -> Option<MaglevPage> {
+        None
+    }
 }
 
 /// For a value that the programs count in. An entry that is there is never written again.
@@ -132,11 +53,19 @@ impl Summary<[u32; 2]> for Presence {
     fn of(_: &[u32; 2]) -> Self {
         Self
     }
+
+    fn restored(&self) -> Option<[u32; 2]> {
+        Some([0; 2])
+    }
 }
 
 impl Summary<i32> for Presence {
     fn of(_: &i32) -> Self {
         Self
+    }
+
+    fn restored(&self) -> Option<i32> {
+        Some(0)
     }
 }
 
@@ -170,24 +99,82 @@ impl<K: Copy + Ord, V: Copy, Kept: Summary<V>> Mirror<K, V, Kept> {
 
     /// Writes or removes an entry, unless it is that way already.
     pub fn set(&mut self, key: K, value: Option<V>) -> Result<()> {
-        let kept = value.as_ref().map(Kept::of);
-        if self.entries.get(&key) != kept.as_ref() {
-            self.store.write(&key, value)?;
-            self.written += 1;
-            match kept {
-                Some(kept) => self.entries.insert(key, kept),
-                None => self.entries.remove(&key),
-            };
+        match value {
+            Some(value) => self.put([(key, value)]),
+            None => self.remove([key]),
         }
-        Ok(())
+    }
+
+    /// Writes the entries that are not that way already, in order, up to the first that fails.
+    pub fn put(&mut self, entries: impl IntoIterator<Item = (K, V)>) -> Result<()> {
+        let is_news = |(key, value): &(K, V)| self.entries.get(key) != Some(&Kept::of(value));
+        let (keys, values): (Vec<_>, Vec<_>) = entries.into_iter().filter(is_news).unzip();
+        if keys.is_empty() {
+            return Ok(());
+        }
+        let (done, outcome) = self.store.put(&keys, &values);
+        self.written += done as u64;
+        self.entries
+            .extend(keys.into_iter().zip(values.iter().map(Kept::of)).take(done));
+        outcome
+    }
+
+    /// Likewise.
+    pub fn remove(&mut self, keys: impl IntoIterator<Item = K>) -> Result<()> {
+        let keys: Vec<_> = keys
+            .into_iter()
+            .filter(|key| self.entries.contains_key(key))
+            .collect();
+        if keys.is_empty() {
+            return Ok(());
+        }
+        let (done, outcome) = self.store.remove(&keys);
+        self.written += done as u64;
+        for key in keys.iter().take(done) {
+            self.entries.remove(key);
+        }
+        outcome
     }
 
     /// Within `range`, removes the entries that are not to be kept.
     pub fn retain(&mut self, range: impl RangeBounds<K>, keep: impl Fn(&K) -> bool) -> Result<()> {
         let keys = self.entries.range(range).map(|(key, _)| *key);
-        let unwanted: Vec<_> = keys.filter(|key| !keep(key)).collect();
-        unwanted.into_iter().try_for_each(|key| self.set(key, None))
+        self.remove(keys.filter(|key| !keep(key)).collect::<Vec<_>>())
     }
+
+    /// Has the copy follow the kernel. Gives what it had for each key where the two differed.
+    fn reread(&mut self) -> Result<Vec<(K, Option<Kept>)>> {
+        let (mut equal, mut others) = (0, Vec::new());
+        self.store.read(&mut |key, value| match Kept::of(value) {
+            found if self.entries.get(key) == Some(&found) => equal += 1,
+            found => others.push((*key, found)),
+        })?;
+        let mut lost = BTreeSet::new();
+        if equal < self.entries.len() {
+            lost.extend(self.entries.keys());
+            self.store.read(&mut |key, _| _ = lost.remove(key))?;
+        }
+        let mut former: Vec<_> = lost
+            .into_iter()
+            .map(|key| (key, self.entries.remove(&key)))
+            .collect();
+        former.extend(
+            others
+                .into_iter()
+                .map(|(key, found)| (key, self.entries.insert(key, found))),
+        );
+        Ok(former)
+    }
+}
+
+/// What an audit of one map has found.
+#[derive(Debug, PartialEq)]
+pub struct Drift {
+    pub map: &'static str,
+    /// That somebody else has added, changed or removed.
+    pub entries: u64,
+    /// Whether the mirror alone could put them all right.
+    pub is_repaired: bool,
 }
 
 /// A mirror of any type.
@@ -195,14 +182,37 @@ pub trait AnyMirror {
     fn len(&self) -> usize;
     /// How many writes there have been since the last call.
     fn take_written(&mut self) -> u64;
+    /// Reads the map, and undoes what anybody else has done to it.
+    fn audit(&mut self) -> Result<Drift>;
 }
 
-impl<K, V, Kept> AnyMirror for Mirror<K, V, Kept> {
+impl<K: Copy + Ord, V: Copy, Kept: Summary<V>> AnyMirror for Mirror<K, V, Kept> {
     fn len(&self) -> usize {
         self.entries.len()
     }
 
     fn take_written(&mut self) -> u64 {
         mem::take(&mut self.written)
+    }
+
+    fn audit(&mut self) -> Result<Drift> {
+        let former = self.reread()?;
+        let foreign = former
+            .iter()
+            .filter(|(_, kept)| kept.is_none())
+            .map(|(key, _)| *key);
+        let ours = former
+            .iter()
+            .filter_map(|(key, kept)| Some((*key, kept.as_ref()?.restored())));
+        let is_repaired = self.remove(foreign).is_ok()
+            & self
+                .put(ours.clone().filter_map(|(key, value)| Some((key, value?))))
+                .is_ok()
+            & ours.into_iter().all(|(_, value)| value.is_some());
+        Ok(Drift {
+            map: self.store.name(),
+            entries: former.len() as u64,
+            is_repaired,
+        })
     }
 }

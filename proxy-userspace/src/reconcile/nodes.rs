@@ -8,7 +8,10 @@ use std::{
 use anyhow::Result;
 use proxy_common::net::Address;
 
-use super::mirror::{AnyMirror, Mirror, Store};
+use super::{
+    mirror::{AnyMirror, Mirror},
+    store::Store,
+};
 use crate::model::cluster::Cluster;
 
 /// Connections that were relayed go on after their Service has stopped asking for that. So the
@@ -64,12 +67,16 @@ impl Nodes {
             let ips = peers.values().flat_map(|peer| &peer.ips);
             let wanted: BTreeSet<Address> = ips.map(|&ip| ip.into()).collect();
             self.mirror.retain(.., |address| wanted.contains(address))?;
-            for address in wanted {
-                self.mirror.set(address, Some(1))?;
-            }
+            self.mirror
+                .put(wanted.into_iter().map(|address| (address, 1)))?;
             self.version = version;
         }
         Ok(())
+    }
+
+    /// Has the next sync compare every address.
+    pub fn unsettle(&mut self) {
+        self.version = None;
     }
 
     pub fn mirror(&mut self) -> &mut dyn AnyMirror {

@@ -15,7 +15,10 @@ use proxy_common::{
     service::{EndpointState, Member, Range, Service, ServiceId, ServiceName, Slot},
 };
 
-use super::mirror::{AnyMirror, Digest, Mirror, PortStores, Presence};
+use super::{
+    mirror::{AnyMirror, Digest, Mirror, Presence},
+    store::PortStores,
+};
 use crate::{
     model::Name,
     plan::{PortPlan, maglev},
@@ -151,9 +154,7 @@ impl Ports {
         for range in &wanted {
             self.unused_ranges.remove(range);
         }
-        wanted
-            .into_iter()
-            .try_for_each(|range| self.ranges.set(range, Some(1)))
+        self.ranges.put(wanted.into_iter().map(|range| (range, 1)))
     }
 
     fn set_backends(&mut self, id: ServiceId, plan: &PortPlan) -> Result<()> {
@@ -201,16 +202,18 @@ impl Ports {
         if plan.algorithm == Algorithm::ROUND_ROBIN {
             self.turns.set(id, Some([0; 2]))?;
         }
-        for (socket, home) in plan.homes.iter().flatten() {
-            self.homes.set(member(id, socket), Some(*home))?;
+        let homes = plan.homes.iter().flatten();
+        self.homes
+            .put(homes.map(|(socket, home)| (member(id, socket), *home)))?;
+        let endpoints = plan
+            .endpoints
+            .iter()
+            .map(|(socket, state)| (member(id, socket), *state));
+        if plan.algorithm == Algorithm::LEAST_CONNECTIONS {
+            self.loads
+                .put(endpoints.clone().map(|(member, _)| (member, 0)))?;
         }
-        for (socket, state) in &plan.endpoints {
-            if plan.algorithm == Algorithm::LEAST_CONNECTIONS {
-                self.loads.set(member(id, socket), Some(0))?;
-            }
-            self.endpoints.set(member(id, socket), Some(*state))?;
-        }
-        Ok(())
+        self.endpoints.put(endpoints)
     }
 
     /// Writes a changed list beside the current one, and switches to it with one write. A packet
@@ -239,12 +242,13 @@ impl Ports {
         {
             generation = generation.wrapping_add(1);
         }
-        for (index, backend) in list() {
-            self.backends.set(slot(generation, index), Some(*backend))?;
-        }
-        for (index, page) in pages {
-            self.maglev.set(slot(generation, index), Some(page))?;
-        }
+        self.backends
+            .put(list().map(|(index, backend)| (slot(generation, index), *backend)))?;
+        self.maglev.put(
+            pages
+                .into_iter()
+                .map(|(index, page)| (slot(generation, index), page)),
+        )?;
         let service = Service {
             generation,
             cluster_set: cluster.len().try_into()?,

@@ -1,20 +1,25 @@
 //! A map whose entries several Services may have a say in.
 
 use std::{
-    collections::{BTreeSet, HashMap, hash_map::Entry},
+    collections::{HashMap, hash_map::Entry},
     hash::Hash,
+    mem,
 };
 
 use anyhow::Result;
 
-use super::mirror::{AnyMirror, Mirror, Store};
+use super::{
+    mirror::{AnyMirror, Mirror},
+    store::Store,
+};
 
 pub struct Shared<K, Wish, V> {
     mirror: Mirror<K, V>,
     wishes: HashMap<K, Vec<Wish>>,
     /// Makes one value, or none, of all the wishes for one key.
     settle: fn(&[Wish]) -> Option<V>,
-    unsettled: BTreeSet<K>,
+    /// A key may be here more than once.
+    unsettled: Vec<K>,
 }
 
 impl<K: Copy + Ord + Hash, Wish: Clone + PartialEq, V: Copy + PartialEq> Shared<K, Wish, V> {
@@ -30,9 +35,7 @@ impl<K: Copy + Ord + Hash, Wish: Clone + PartialEq, V: Copy + PartialEq> Shared<
     }
 
     pub fn exchange(&mut self, withdrawn: &[(K, Wish)], made: &[(K, Wish)]) {
-        if withdrawn == made {
-            return;
-        }
+        let (withdrawn, made) = differing(withdrawn, made);
         for (key, wish) in made {
             let wishes = self
                 .wishes
@@ -63,20 +66,40 @@ impl<K: Copy + Ord + Hash, Wish: Clone + PartialEq, V: Copy + PartialEq> Shared<
         self.unsettled.iter().flat_map(|key| self.wanted(key))
     }
 
+    /// Has the next flush look at every key.
+    pub fn unsettle(&mut self) {
+        self.unsettled
+            .extend(self.wishes.keys().chain(self.mirror.entries().keys()));
+    }
+
     /// Writes all that it can. What fails is left for the next flush.
     pub fn flush(&mut self) -> Result<()> {
-        let mut outcome = Ok(());
-        self.unsettled.retain(|key| {
-            let value = self
-                .wishes
-                .get(key)
-                .and_then(|wishes| (self.settle)(wishes));
-            self.mirror
-                .set(*key, value)
-                .map_err(|error| outcome = Err(error))
-                .is_err()
-        });
-        outcome
+        let mut keys = mem::take(&mut self.unsettled);
+        keys.sort_unstable();
+        keys.dedup();
+        let value = |key: &K| (self.settle)(self.wishes.get(key)?);
+        // Removals come first, as they make room.
+        let (unwanted, wanted): (Vec<_>, Vec<_>) =
+            keys.iter().partition(|key| value(key).is_none());
+        let removed = self.mirror.remove(unwanted);
+        let written = self.mirror.put(
+            wanted
+                .into_iter()
+                .filter_map(|key| Some((key, value(&key)?))),
+        );
+        let outcome = removed.and(written);
+        if outcome.is_err() {
+            // A full map still takes a new value for a key that it has.
+            keys.retain(|key| self.mirror.set(*key, value(key)).is_err());
+            self.unsettled = keys;
+        }
+        outcome.or_else(|error| {
+            if self.unsettled.is_empty() {
+                Ok(())
+            } else {
+                Err(error)
+            }
+        })
     }
 
     pub fn written(&self) -> impl Iterator<Item = &V> {
@@ -86,4 +109,19 @@ impl<K: Copy + Ord + Hash, Wish: Clone + PartialEq, V: Copy + PartialEq> Shared<
     pub fn mirror(&mut self) -> &mut dyn AnyMirror {
         &mut self.mirror
     }
+}
+
+/// Leaves out the start and the end that both have in common, which for a large Service is most.
+fn differing<'a, T: PartialEq>(mut old: &'a [T], mut new: &'a [T]) -> (&'a [T], &'a [T]) {
+    while let ([a, old_rest @ ..], [b, new_rest @ ..]) = (old, new)
+        && a == b
+    {
+        (old, new) = (old_rest, new_rest);
+    }
+    while let ([old_rest @ .., a], [new_rest @ .., b]) = (old, new)
+        && a == b
+    {
+        (old, new) = (old_rest, new_rest);
+    }
+    (old, new)
 }

@@ -13,7 +13,7 @@ use proxy_common::{
 };
 
 use super::{
-    mirror::{PortStores, Store},
+    store::{self, PortStores, Store},
     *,
 };
 use crate::model::{
@@ -40,6 +40,8 @@ struct Kernel {
     nodes: BTreeMap<Address, u8>,
     /// Whether each of the next writes fails, from the last to the first.
     failures: Vec<bool>,
+    /// A packet's view may be broken.
+    is_damaged: bool,
 }
 
 impl Kernel {
@@ -97,6 +99,31 @@ impl Kernel {
         self.frontends.iter().map(view).collect()
     }
 
+    /// Removes, changes and adds entries, and gives how many.
+    fn damage(&mut self, dice: &mut fastrand::Rng) -> u64 {
+        self.is_damaged = true;
+        let mut count = 1;
+        macro_rules! thin_out {
+            ($($map:ident),+) => {
+                $(self.$map.retain(|_, _| dice.u8(..4) > 0 || { count += 1; false });)+
+            };
+        }
+        thin_out!(
+            frontends, addresses, targets, names, services, backends, endpoints
+        );
+        thin_out!(ranges, maglev, turns, loads, homes, nodes);
+        self.nodes.insert(Address::default(), 1);
+        if let Some(backend) = self.backends.values_mut().next() {
+            backend.port += 1;
+            count += 1;
+        }
+        if let Some(page) = self.maglev.values_mut().next() {
+            page.places[0] += 1;
+            count += 1;
+        }
+        count
+    }
+
     /// All of it, but for the IDs and generations, which depend on history.
     fn contents(&self) -> String {
         let sizes = [
@@ -149,17 +176,46 @@ impl<K: Copy + Ord, V: Copy> Store<K, V> for Fake<K, V> {
         Ok(())
     }
 
+    fn name(&self) -> &'static str {
+        "fake"
+    }
+
+    fn put(&self, keys: &[K], values: &[V]) -> store::Progress {
+        self.write_all(keys.iter().zip(values.iter().copied().map(Some)))
+    }
+
+    fn remove(&self, keys: &[K]) -> store::Progress {
+        self.write_all(keys.iter().map(|key| (key, None)))
+    }
+}
+
+impl<K: Copy + Ord, V: Copy> Fake<K, V> {
+    fn write_all<'a>(
+        &'a self,
+        mut entries: impl Iterator<Item = (&'a K, Option<V>)>,
+    ) -> store::Progress {
+        let mut done = 0;
+        let outcome =
+            entries.try_for_each(|(key, value)| self.write(key, value).map(|()| done += 1));
+        (done, outcome)
+    }
+
     fn write(&self, key: &K, value: Option<V>) -> Result<()> {
         let kernel = &mut *self.0.borrow_mut();
         ensure!(kernel.failures.pop() != Some(true), "injected");
+        let write = |kernel: &mut Kernel| match value {
+            Some(value) => drop(self.1(kernel).insert(*key, value)),
+            None => drop(self.1(kernel).remove(key)),
+        };
+        if kernel.is_damaged {
+            write(kernel);
+            return Ok(());
+        }
         let (before, switches) = (
             kernel.view(),
             (kernel.frontends.clone(), kernel.services.clone()),
         );
-        match value {
-            Some(value) => self.1(kernel).insert(*key, value),
-            None => self.1(kernel).remove(key),
-        };
+        write(kernel);
         let is_switch = switches != (kernel.frontends.clone(), kernel.services.clone());
         assert!(
             kernel.view() == before || is_switch,
@@ -261,7 +317,7 @@ fn slice(number: u8, hosts: &[u8]) -> Slice {
     Slice {
         trigger: None,
         service: name(number),
-        ports: vec![port(Protocol::TCP), port(Protocol::UDP)],
+        ports: [port(Protocol::TCP), port(Protocol::UDP)].into(),
         endpoints: hosts.iter().map(endpoint).collect(),
     }
 }
@@ -338,6 +394,21 @@ proptest! {
         sync(&mut adopt(&fresh), &mut cluster, []);
         prop_assert_eq!(kernel.borrow().contents(), fresh.borrow().contents());
         prop_assert_eq!(sync(&mut adopt(&kernel), &mut cluster, []).written, 0);
+    }
+
+    #[test]
+    fn a_round_of_audits_undoes_any_damage(changes in vec(change(), 1..20), seed: u64) {
+        let (kernel, mut cluster) = (Handle::default(), empty_cluster());
+        let mut reconciler = adopt(&kernel);
+        sync(&mut reconciler, &mut cluster, changes);
+        let whole = kernel.borrow().contents();
+        let damaged = kernel.borrow_mut().damage(&mut fastrand::Rng::with_seed(seed));
+        prop_assert_eq!(reconciler.mirrors().count(), MAPS);
+
+        let found: u64 = (0..MAPS).map(|_| reconciler.audit().unwrap().entries).sum();
+        sync(&mut reconciler, &mut cluster, []);
+        prop_assert_eq!((found, kernel.borrow().contents()), (damaged, whole));
+        prop_assert!((0..MAPS).all(|_| reconciler.audit().unwrap().entries == 0));
     }
 }
 

@@ -69,6 +69,15 @@ pub async fn watch(folder: PathBuf, node: String, changes: Changes) -> Result<()
     }
 }
 
+/// What the folder holds now.
+pub fn list(folder: &Path, node: &str) -> Result<[Change; 5]> {
+    let mut files = Files::default();
+    files
+        .reload(folder)
+        .with_context(|| format!("--manifests {}", folder.display()))?;
+    Ok(files.merged().into_changes(node))
+}
+
 /// The objects of one file, or of several.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Objects {

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, net::IpAddr, ops::Range};
 
 use anyhow::{Result, ensure};
-use lab::{Family, Lab, Scenario, Shape, address::Addresses, eventually};
+use lab::{Family, Lab, Scenario, address::Addresses, eventually};
 use proxy_common::{
     balance::Algorithm,
     net::Address,
@@ -15,7 +15,7 @@ use super::contents::{contents, dump, equal_a_fresh_starts};
 use crate::operator::{metric, restart_with};
 
 pub fn scenarios() -> Vec<Scenario> {
-    [
+    vec![
         Scenario::new(unknown_algorithm_is_an_event_and_the_default),
         // These leave the nodes watched.
         Scenario::new(departed_nodes_leave_nothing).spoils_cluster(),
@@ -23,8 +23,6 @@ pub fn scenarios() -> Vec<Scenario> {
             .on_manifests()
             .spoils_cluster(),
     ]
-    .map(|scenario| scenario.only(Shape::is_default).in_one_family())
-    .into()
 }
 
 fn unknown_algorithm_is_an_event_and_the_default(lab: &Lab) -> Result<()> {

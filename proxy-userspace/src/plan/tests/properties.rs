@@ -39,12 +39,13 @@ fn planned(slices: &[&[Endpoint]]) -> PortPlan {
     let slice = |endpoints: &&[Endpoint]| Slice {
         trigger: None,
         service: name.clone(),
-        ports: vec![slice::Port {
+        ports: [slice::Port {
             name: String::new(),
             protocol: Protocol::TCP,
             number: 8080,
-        }],
-        endpoints: endpoints.to_vec(),
+        }]
+        .into(),
+        endpoints: (*endpoints).into(),
     };
     let slices = slices.iter().map(slice).collect::<Vec<_>>();
     let web = cluster.service(&name).unwrap();

@@ -1,0 +1,67 @@
+use futures::io::BufReader;
+use proptest::prelude::*;
+
+use super::*;
+use crate::model::service::ServiceObject;
+
+const LIST: &str = r#"{"kind": "ServiceList", "metadata": {"resourceVersion": "77"}, "items": [
+  {"metadata": {"name": "a", "labels": {"odd": "]},\"\u00e9"}}, "spec": {"clusterIP": "10.96.0.1"}},
+  {"metadata": {"name": "later"}, "spec": {"clusterIP": "10.96.0.2", "internalTrafficPolicy": "New"}},
+  {"metadata": {"name": "b"}, "spec": {"clusterIP": "10.96.0.3", "ports": [{"port": 8080}]}, "x": -1.5e3}
+]}"#;
+
+fn block_on<T>(future: impl Future<Output = T>) -> T {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .build();
+    runtime.unwrap().block_on(future)
+}
+
+fn in_chunks(text: &[u8], size: usize) -> Values<BufReader<&[u8]>> {
+    Values::new(BufReader::with_capacity(size, text), Duration::MAX)
+}
+
+proptest! {
+    #![proptest_config(crate::seeded())]
+
+    #[test]
+    fn a_list_reads_the_same_in_any_chunks_and_loses_only_what_cannot_be_read(size in 1..400_usize) {
+        let (objects, version) = block_on(read_list::<ServiceObject>(in_chunks(LIST.as_bytes(), size))).unwrap();
+        prop_assert_eq!(objects.keys().map(|name| &*name.name).collect::<Vec<_>>(), ["a", "b"]);
+        prop_assert_eq!(objects[&Name::new("default", "b")].ports[0].number, 8080);
+        prop_assert_eq!(version, "77");
+    }
+}
+
+#[test]
+fn a_list_that_breaks_off_anywhere_is_no_list() {
+    let whole = (0..LIST.len()).map(|length| &LIST.as_bytes()[..length]);
+    for text in whole.chain([&br#"{"metadata": {"resourceVersion": "1"}}"#[..], b"<html>"]) {
+        let read = block_on(read_list::<ServiceObject>(in_chunks(text, 64)));
+        assert!(read.is_err(), "{}", text.escape_ascii());
+    }
+}
+
+#[test]
+fn every_event_moves_the_version_and_a_failure_keeps_its_code() {
+    let text = br#"
+{"type": "ADDED", "object": {"metadata": {"name": "a", "resourceVersion": "1"}, "spec": {"clusterIP": "10.96.0.1"}}}
+{"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": "2"}, "spec": {}}}
+{"type": "MODIFIED", "object": {"metadata": {"name": "a", "resourceVersion": "3"}, "spec": {"ports": 1}}}
+{"type": "DELETED", "object": {"metadata": {"name": "a", "resourceVersion": "4"}, "spec": {"clusterIP": "10.96.0.1"}}}
+{"type": "ERROR", "object": {"kind": "Status", "metadata": {}, "status": "Failure", "code": 410}}
+"#;
+    let mut events = in_chunks(text, 7);
+    let mut next = || block_on(read_event::<ServiceObject>(&mut events));
+    for (version, is_there) in [
+        ("1", Some(true)),
+        ("2", None),
+        ("3", Some(false)),
+        ("4", Some(false)),
+    ] {
+        let (update, reached) = next().unwrap();
+        let update = update.map(|update| matches!(update, Update::Changed(_, Some(_))));
+        assert_eq!((reached.as_deref(), update), (Some(version), is_there));
+    }
+    assert!(is_out_of_reach(&next().unwrap_err()));
+}
