@@ -12,7 +12,7 @@ use tracing::warn;
 
 use super::{Parts, flows, on_thread, source, sync};
 use crate::{
-    config::{self, Config, Source},
+    config::{self, Config},
     devices::{Devices, repairs::Repairs},
     events::Events,
     health::{
@@ -56,7 +56,7 @@ impl Candidate {
         let max_flows = config.max_flows;
         let loading = spawn_blocking(move || Loaded::new(max_flows));
         let (mut parts, mut registry) = (Parts::new(), Registry::default());
-        let source = std::mem::replace(&mut config.source, Source::Manifests("".into()));
+        let source = config.source.clone();
         let (feed, events) =
             source::start(source, &mut config.rules, &mut registry, &mut parts).await?;
         if let Some(path) = config.file.take() {

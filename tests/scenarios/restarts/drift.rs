@@ -1,6 +1,6 @@
 //! Others share the hooks, or change what Sluice has put on the node.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, process::Command};
 
 use anyhow::{Context, Result, ensure};
 use aya::programs::TcAttachType::{Egress, Ingress};
@@ -24,6 +24,10 @@ use crate::operator::metric;
 pub fn scenarios() -> Vec<Scenario> {
     let once = |scenario: Scenario| scenario.on_manifests().only(with_xdp).in_one_family();
     vec![
+        once(Scenario::new(
+            lost_filter_comes_back_and_one_ahead_is_reported,
+        ))
+        .spoils_cluster(),
         once(Scenario::new(lost_attachments_pins_and_entries_come_back)),
         once(Scenario::new(removed_folder_of_pins_comes_back)).spoils_cluster(),
         once(Scenario::new(program_put_ahead_is_overtaken_with_no_gap)),
@@ -142,6 +146,37 @@ fn program_put_ahead_is_overtaken_with_no_gap(lab: &Lab) -> Result<()> {
         })?;
         becomes("the repairs", &2.0, || repairs(lab, "order"))
     })
+}
+
+fn lost_filter_comes_back_and_one_ahead_is_reported(lab: &Lab) -> Result<()> {
+    let (node, stage) = (lab.node(0), Stage::new(lab)?);
+    let (mut held, link) = (stage.hold(1)?, stage.client.link());
+    node.agent.upgrade(&["--prefer-clsact"])?;
+    node.run(&format!("tc qdisc del dev {link} clsact"))?;
+    let filters = || {
+        Ok(node
+            .run(&format!("tc filter show dev {link} ingress"))?
+            .matches("name sluice")
+            .count())
+    };
+    becomes("the number of filters", &1, filters)?;
+    ensure!(
+        repairs(lab, "attachment")? > 0.0,
+        "the repair is not counted"
+    );
+    check_all(&mut held)?;
+
+    // Within one priority, the last to come runs first.
+    let mut tc = Command::new("tc");
+    let add = format!("filter add dev {link} ingress prio 1 protocol all bpf bytecode");
+    node.output(tc.args(add.split(' ')).arg("1,6 0 0 0"), "")?;
+    let is_reported = || {
+        Ok(status_of(lab, link)?
+            .problem
+            .as_str()
+            .contains("runs before"))
+    };
+    becomes("the report", &true, is_reported)
 }
 
 fn restarts_leave_other_programs_and_one_copy_of_ours(lab: &Lab) -> Result<()> {
