@@ -27,7 +27,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(idle_connection_lasts_a_day_and_is_then_reset),
     ] {
         let scenario = scenario.on_manifests();
-        all.push(scenario.only(Shape::is_default));
+        all.push(scenario.only(Shape::is_default).in_one_family());
         all.push(scenario.long().only(|shape| !shape.is_default()));
     }
     all

@@ -18,10 +18,10 @@ use self::traffic::{Stage, check_all};
 pub fn scenarios() -> Vec<Scenario> {
     let killed = Scenario::new(kill_at_any_moment_breaks_and_moves_no_flow);
     let mut all = vec![
-        killed.only(Shape::is_each_fast_path),
+        killed.only(Shape::is_default),
         killed
             .long()
-            .only(|shape| shape.is_sluice() && !shape.is_each_fast_path()),
+            .only(|shape| shape.is_sluice() && !shape.is_default()),
     ];
     all.extend(
         [

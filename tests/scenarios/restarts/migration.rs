@@ -20,10 +20,10 @@ pub fn scenarios() -> Vec<Scenario> {
     let once = |scenario: Scenario| scenario.on_manifests().only(with_xdp).in_one_family();
     let resized = Scenario::new(resizing_breaks_no_flow);
     vec![
-        resized.only(Shape::is_each_fast_path),
+        resized.only(Shape::is_default),
         resized
             .long()
-            .only(|shape| shape.is_sluice() && !shape.is_each_fast_path()),
+            .only(|shape| shape.is_sluice() && !shape.is_default()),
         Scenario::new(layout_1_is_carried_over)
             .on_manifests()
             .only(Shape::is_default),
