@@ -85,11 +85,14 @@ pub fn move_and_return(cluster: &Cluster) -> Result<()> {
     )?;
     workloads.are_balanced()?;
 
+    let mut held = workloads.client.connect(workloads.web)?;
+    held.ask()?;
     cluster.run(&back)?;
     cluster.await_output(KUBE_PROXY, is_one_ready_pod)?;
     let cleaners = AGENTS.replace("=agent", "=cleanup");
     cluster.await_output(&cleaners, is_one_ready_pod)?;
     is_clean(cluster)?;
+    held.ask().context("Sluice's connection")?;
     workloads.are_balanced()
 }
 

@@ -18,6 +18,10 @@ tests:
       - { series: 'sluice_drops_total{instance="good",reason="no_endpoints"}', values: 0+5x20 }
       - { series: 'sluice_drops_total{instance="bad",reason="device_not_covered"}', values: 0+5x20 }
       - { series: 'sluice_drops_total{instance="good",reason="device_not_covered"}', values: 0x17 1 1 1 }
+      - { series: 'sluice_api_staleness_seconds{instance="bad"}', values: 0+60x20 }
+      - { series: 'sluice_api_staleness_seconds{instance="good"}', values: 40x20 }
+      - { series: 'sluice_kube_proxy_running{instance="bad"}', values: 1x20 }
+      - { series: 'sluice_kube_proxy_running{instance="good"}', values: 0x17 1 1 1 }
     promql_expr_test:
       - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
         eval_time: 20m
@@ -27,3 +31,5 @@ tests:
           - { labels: '{alertname="SluiceMapNearlyFull",instance="bad"}', value: 1 }
           - { labels: '{alertname="SluiceRefusesFlows",instance="bad"}', value: 1 }
           - { labels: '{alertname="SluiceDeviceNotCovered",instance="bad"}', value: 1 }
+          - { labels: '{alertname="SluiceApiStale",instance="bad"}', value: 1 }
+          - { labels: '{alertname="SluiceBesideKubeProxy",instance="bad"}', value: 1 }

@@ -37,3 +37,17 @@ groups:
           severity: warning
         annotations:
           summary: "A device of {{ $labels.instance }} has no program. `sluice status` names it."
+      - alert: SluiceApiStale
+        expr: sluice_api_staleness_seconds > 120
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} does not hear from the API server, and serves its last known backends."
+      - alert: SluiceBesideKubeProxy
+        expr: sluice_kube_proxy_running == 1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "kube-proxy still runs on {{ $labels.instance }}."
