@@ -89,9 +89,9 @@ fn churn(lab: &Lab, cycles: usize, kills: usize) -> Result<()> {
             let slice = slice(lab, service, dice.u16(1..=2), step % 3 == 1);
             for object in [slice, service.object()] {
                 if step % 3 == 2 {
-                    lab.delete_object(&object)?
+                    lab.delete_object(&object)?;
                 } else {
-                    lab.apply_object(&object)?
+                    lab.apply_object(&object)?;
                 }
             }
         }

@@ -56,7 +56,7 @@ enum Event {
 
 /// It is shuffled and dealt whole at least once, so that every run has every event.
 const DECK: [Event; 10] = {
-    use Event::*;
+    use Event::{AddClient, Kill, ReplaceBackend, Resize, RestartApiServer, Upgrade};
     [
         ReplaceBackend,
         ReplaceBackend,
