@@ -131,7 +131,10 @@ pub fn cargo_install_balances_traffic() -> Result<()> {
 fn path_without(unwanted: &str, bin: &Path) -> Result<PathBuf> {
     fs::create_dir(bin)?;
     let path = env::var_os("PATH").unwrap_or_default();
-    let folders = env::split_paths(&path).flat_map(fs::read_dir);
+    // The toolchain's own programs go first, as rustup's stand-ins would put `unwanted` back.
+    let toolchain = Path::new(env!("CARGO")).parent().map(PathBuf::from);
+    let folders = toolchain.into_iter().chain(env::split_paths(&path));
+    let folders = folders.flat_map(fs::read_dir);
     for program in folders.flatten().flatten() {
         let (name, link) = (program.file_name(), bin.join(program.file_name()));
         if name != unwanted && name != "sluice" && !link.is_symlink() {

@@ -11,6 +11,8 @@ use lab::{Lab, Machine, TARGET_PORT};
 use socket2::{Domain, Protocol, Socket, Type};
 
 const PATIENCE: Duration = Duration::from_secs(20);
+/// The kernel sends these as one buffer, with one set of headers.
+const SEVERAL_PACKETS: usize = 8000;
 
 pub fn associations_are_translated(lab: &Lab) -> Result<()> {
     let pod = lab.add_pod("client", 0)?;
@@ -25,7 +27,16 @@ pub fn associations_are_translated(lab: &Lab) -> Result<()> {
         let clients: [&Machine; _] = [&pod, lab.node(0), &lab.outside_client];
         for client in clients {
             for frontend in lab.frontends_for(client) {
-                converse(socket(lab, client, 0)?, service.at(frontend), &listener)
+                let to = service.at(frontend);
+                // Toward its own address, the host sizes its chunks for the loopback device. Only
+                // fragments could carry a long one on, and Sluice translates none of SCTP.
+                let is_by_loopback = to.ip() == client.address(lab.family);
+                let size = if is_by_loopback {
+                    1000
+                } else {
+                    SEVERAL_PACKETS
+                };
+                converse(socket(lab, client, 0)?, to, &listener, size)
                     .with_context(|| format!("{client} → {frontend:?} → a pod on node {node}"))?;
             }
         }
@@ -45,13 +56,12 @@ fn socket(lab: &Lab, machine: &Machine, port: u16) -> Result<Socket> {
     })
 }
 
-fn converse(mut client: Socket, to: SocketAddr, listener: &Socket) -> Result<()> {
+fn converse(mut client: Socket, to: SocketAddr, listener: &Socket, size: usize) -> Result<()> {
     client
         .connect_timeout(&to.into(), PATIENCE)
         .context("connecting")?;
     let (mut server, _) = listener.accept().context("accepting")?;
-    // Several packets' worth, which the kernel sends as one large buffer.
-    let message: Vec<u8> = (0..=u8::MAX).cycle().take(8000).collect();
+    let message: Vec<u8> = (0..=u8::MAX).cycle().take(size).collect();
     let pass = |from: &mut Socket, to: &mut Socket| {
         let mut received = vec![0; message.len()];
         from.write_all(&message)?;
