@@ -1,10 +1,14 @@
-//! The commands that read the pinned maps. None of them needs the agent, or changes anything.
+//! The commands that read the pinned maps. None of them needs the agent, or changes any flow.
 
 mod backends;
+mod explain;
 mod flows;
-mod output;
+mod listener;
+pub mod output;
 mod services;
 mod status;
+mod top;
+mod trace;
 
 use std::{collections::BTreeMap, io::Write, net::IpAddr};
 
@@ -38,6 +42,15 @@ pub enum Command {
         #[arg(long)]
         all: bool,
     },
+    /// Say what would become of a new flow, and why. Exits with 1 unless it would be served
+    #[command(after_help = "Example:\n  sluice explain default/web --from 10.244.1.7")]
+    Explain(explain::Question),
+    /// Show live flows, packets and drops by Service, again and again
+    #[command(after_help = "Example:\n  sluice top --namespace default --interval 5")]
+    Top(top::Options),
+    /// Print flows as they open and close, and packets as they are dropped
+    #[command(after_help = "Example:\n  sluice trace --service default/web --drops")]
+    Trace(trace::Options),
 }
 
 #[derive(Args)]
@@ -49,13 +62,19 @@ pub struct Listing {
 }
 
 #[derive(Args)]
-struct Filter {
+struct ServiceFilter {
     /// Only this Service
     #[arg(long, short, value_name = "[NAMESPACE/]NAME")]
     service: Option<String>,
     /// Only Services in this namespace
     #[arg(long, short)]
     namespace: Option<String>,
+}
+
+#[derive(Args)]
+struct Filter {
+    #[command(flatten)]
+    services: ServiceFilter,
     /// Only rows that have this address
     #[arg(long, value_name = "IP")]
     address: Option<IpAddr>,
@@ -71,10 +90,22 @@ enum ProtocolFlag {
     Sctp,
 }
 
+impl From<ProtocolFlag> for Protocol {
+    fn from(flag: ProtocolFlag) -> Self {
+        match flag {
+            ProtocolFlag::Tcp => Self::TCP,
+            ProtocolFlag::Udp => Self::UDP,
+            ProtocolFlag::Sctp => Self::SCTP,
+        }
+    }
+}
+
 impl Command {
-    pub fn run(&self, out: &mut dyn Write) -> Result<()> {
+    /// Gives false if the command asks a question, and the answer is no.
+    pub fn run(&self, out: &mut dyn Write) -> Result<bool> {
         let maps = Maps::open()?;
-        match self {
+        let printed = match self {
+            Self::Explain(question) => return explain::print(&maps, question, out),
             Self::Status(output) => status::print(&maps, *output, out),
             Self::Services(Listing { filter, output }) => {
                 output.list(&services::rows(&maps, filter)?, out)
@@ -85,7 +116,10 @@ impl Command {
             Self::Flows { listing, all } => listing
                 .output
                 .list(&flows::rows(&maps, &listing.filter, *all)?, out),
-        }
+            Self::Top(options) => top::print(&maps, options, out),
+            Self::Trace(options) => trace::print(&maps, options, out),
+        };
+        printed.map(|()| true)
     }
 }
 
@@ -95,24 +129,26 @@ fn full_name(port: &ServiceName) -> String {
     format!("{}/{}", port.namespace.as_str(), port.name.as_str())
 }
 
-impl Filter {
-    /// For a row of `port`, if that is known, which shows `sockets`.
-    fn admits(&self, port: Option<&ServiceName>, sockets: &[Socket]) -> bool {
+impl ServiceFilter {
+    /// For a row of `port`, if that is known.
+    fn admits(&self, port: Option<&ServiceName>) -> bool {
         let is_service = |wanted: &String| {
             port.is_some_and(|port| *wanted == port.name.as_str() || *wanted == full_name(port))
         };
         let is_namespace =
             |wanted: &String| port.is_some_and(|port| *wanted == port.namespace.as_str());
-        let protocol = self.protocol.map(|flag| match flag {
-            ProtocolFlag::Tcp => Protocol::TCP,
-            ProtocolFlag::Udp => Protocol::UDP,
-            ProtocolFlag::Sctp => Protocol::SCTP,
-        });
         self.service.as_ref().is_none_or(is_service)
             && self.namespace.as_ref().is_none_or(is_namespace)
+    }
+}
+
+impl Filter {
+    /// For a row of `port`, if that is known, which shows `sockets`.
+    fn admits(&self, port: Option<&ServiceName>, sockets: &[Socket]) -> bool {
+        self.services.admits(port)
             && sockets.iter().any(|socket| {
                 self.address.is_none_or(|ip| socket.address == ip.into())
-                    && protocol.is_none_or(|protocol| socket.protocol == protocol)
+                    && self.protocol.is_none_or(|it| socket.protocol == it.into())
             })
     }
 }

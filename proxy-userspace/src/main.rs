@@ -20,21 +20,31 @@ mod http;
 mod inspect;
 mod kernel;
 mod logging;
+mod lookup;
 mod metrics;
 mod model;
 mod netlink;
 mod on_link;
 mod plan;
+mod preflight;
 mod reconcile;
-mod records;
+mod route;
 mod source;
 mod sweeper;
 mod takeover;
 mod tuning;
 
-use std::{env, io, process::ExitCode};
+use std::{
+    env,
+    io::{self, Write as _},
+    process::ExitCode,
+};
 
-use clap::{Parser, Subcommand};
+use anyhow::Result;
+use clap::{CommandFactory as _, Parser, Subcommand};
+use clap_complete::Shell;
+
+use crate::inspect::output::Output;
 
 /// A kube-proxy replacement in eBPF.
 #[derive(Parser)]
@@ -53,7 +63,11 @@ enum Command {
     Run(Box<config::Flags>),
     #[command(flatten)]
     Inspect(inspect::Command),
-    /// Detach the programs and remove the maps, which ends every translated flow
+    /// Check that Sluice can work on this node, and change nothing. Exits with 1 if it cannot
+    #[command(after_help = "Example:\n  sluice preflight -o json")]
+    Preflight(Output),
+    /// Hand live flows over to conntrack, and take Sluice off the node
+    #[command(after_help = "Example:\n  sluice cleanup")]
     Cleanup {
         /// Then idle until SIGTERM. For the chart.
         #[arg(long, hide = true)]
@@ -62,24 +76,47 @@ enum Command {
     /// Succeed if the agent in this container has finished its first sync. For readiness probes
     #[command(after_help = "Example:\n  kubectl exec -n kube-system sluice-x7k2p -- sluice ready")]
     Ready,
+    /// Print a script that completes these commands in a shell
+    #[command(after_help = "Example:\n  sluice completions bash > /etc/bash_completion.d/sluice")]
+    Completions { shell: Shell },
 }
 
 fn main() -> ExitCode {
-    let result = match Cli::parse_from(config::with_subcommand(env::args_os())).command {
-        Command::Run(flags) if flags.cleanup => cleanup::run(),
-        Command::Run(flags) => agent::run(&flags),
-        Command::Inspect(command) => command.run(&mut io::stdout().lock()),
-        Command::Cleanup { then_wait: false } => cleanup::run(),
-        Command::Cleanup { then_wait: true } => cleanup::run().and_then(|()| cleanup::then_wait()),
-        Command::Ready => agent::check_ready(),
-    };
-    match result {
-        Err(error) if !is_broken_pipe(&error) => {
-            eprintln!("sluice: {error:#}");
-            ExitCode::FAILURE
+    let out = &mut io::stdout();
+    match Cli::parse_from(config::with_subcommand(env::args_os())).command {
+        Command::Run(flags) if flags.cleanup => done(cleanup::run()),
+        Command::Run(flags) => done(agent::run(&flags)),
+        Command::Inspect(command) => answered(command.run(out)),
+        Command::Preflight(output) => answered(preflight::run(output, out)),
+        Command::Cleanup { then_wait: false } => done(cleanup::run()),
+        Command::Cleanup { then_wait: true } => {
+            done(cleanup::run().and_then(|()| cleanup::then_wait()))
         }
-        _ => ExitCode::SUCCESS,
+        Command::Ready => done(agent::check_ready()),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "sluice", &mut script);
+            done(out.write_all(&script).map_err(Into::into))
+        }
     }
+}
+
+/// Of a command that does something: 1 if it failed.
+fn done(outcome: Result<()>) -> ExitCode {
+    outcome.map_or_else(|error| report(&error, 1), |()| ExitCode::SUCCESS)
+}
+
+/// Of a command that finds something out: 1 for no, and 2 if it could not tell.
+fn answered(outcome: Result<bool>) -> ExitCode {
+    outcome.map_or_else(|error| report(&error, 2), |yes| u8::from(!yes).into())
+}
+
+fn report(error: &anyhow::Error, code: u8) -> ExitCode {
+    if is_broken_pipe(error) {
+        return ExitCode::SUCCESS;
+    }
+    eprintln!("sluice: {error:#}");
+    code.into()
 }
 
 /// As after `sluice flows | head`.
@@ -95,5 +132,39 @@ fn seeded() -> proptest::test_runner::Config {
         rng_seed: proptest::test_runner::RngSeed::Fixed(1),
         failure_persistence: None,
         ..Default::default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_command_has_an_example_that_parses() {
+        for command in Cli::command().get_subcommands() {
+            let help = command.get_after_help().map(ToString::to_string);
+            let help = help.unwrap_or_else(|| panic!("{command} has no example"));
+            let example = help.lines().nth(1).unwrap().split_whitespace();
+            let words = example.skip_while(|&word| word != "sluice");
+            let words: Vec<_> = words.take_while(|&word| word != ">").collect();
+            assert_eq!(words[1], command.get_name());
+            Cli::try_parse_from(words).unwrap();
+        }
+    }
+
+    #[test]
+    fn the_manual_has_every_command_and_flag() {
+        let manual = include_str!("../../docs/cli.md");
+        for command in Cli::command().get_subcommands() {
+            assert!(manual.contains(&format!("`sluice {command}")), "{command}");
+            // The agent's flags have a page of their own.
+            if ["run", "verify"].contains(&command.get_name()) {
+                continue;
+            }
+            let shown = command.get_arguments().filter(|flag| !flag.is_hide_set());
+            for flag in shown.filter_map(clap::Arg::get_long) {
+                assert!(manual.contains(&format!("`--{flag}")), "{command} --{flag}");
+            }
+        }
     }
 }

@@ -9,7 +9,7 @@
 
 mod give_back;
 mod inherit;
-mod ipvs;
+pub mod ipvs;
 pub mod rival;
 pub mod rules;
 

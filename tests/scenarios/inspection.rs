@@ -50,6 +50,7 @@ fn commands_show_the_maps_with_no_agent(lab: &Lab) -> Result<()> {
         &json!([{
             "service": "default/web", "portName": "udp", "kind": "ClusterIP", "address": vip.ip(), "port": 80,
             "protocol": "UDP", "trafficPolicy": "Cluster", "affinitySeconds": null, "backends": 1,
+            "algorithm": "random", "forwarding": "nat",
         }]),
     )?;
     equal(
@@ -57,6 +58,7 @@ fn commands_show_the_maps_with_no_agent(lab: &Lab) -> Result<()> {
         &json!([{
             "service": "default/web", "portName": "tcp", "address": backend.address(lab.family), "port": TARGET_PORT,
             "protocol": "TCP", "local": true, "conditions": ["ready", "serving"], "eligibleFor": ["Cluster"],
+            "flows": 1,
         }]),
     )?;
     let (flows, source) = (
@@ -88,6 +90,8 @@ fn commands_show_the_maps_with_no_agent(lab: &Lab) -> Result<()> {
             "TCP",
             "Cluster",
             "-",
+            "random",
+            "nat",
             "1"
         ]),
     )

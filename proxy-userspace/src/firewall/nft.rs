@@ -19,6 +19,7 @@ const DELETE_CHAIN: u8 = 5;
 const NEW_RULE: u8 = 6;
 const GET_RULE: u8 = 7;
 const DELETE_RULE: u8 = 8;
+const GET_ELEMENTS: u8 = 13;
 
 const INET: u8 = 1;
 const IP: u8 = 2;
@@ -99,6 +100,24 @@ impl Table {
             table: self,
             requests,
         }
+    }
+
+    /// Visits the keys of a set or a map.
+    pub fn each_key(&self, set: &str, mut visit: impl FnMut(&[u8])) -> Result<()> {
+        const SET: u16 = 2;
+        const ELEMENTS: u16 = 3;
+        const KEY: u16 = 1;
+        Netlink::netfilter()?.dump(
+            Header::netfilter(SUBSYSTEM, GET_ELEMENTS, self.family),
+            |filter| _ = filter.text(TABLE_NAME, &self.name).text(SET, set),
+            |_, list| {
+                let elements = list.nested(ELEMENTS).iter();
+                elements
+                    .filter_map(|(_, element)| Attributes(element).nested(KEY).get(DATA_VALUE))
+                    .for_each(&mut visit);
+                Ok(())
+            },
+        )
     }
 
     fn rules(&self, chain: &str) -> Result<Vec<Rule>> {

@@ -10,7 +10,7 @@ use proxy_common::{
 use serde::Serialize;
 
 use super::{
-    Filter, Names, full_name,
+    Filter, Names, flows, full_name,
     output::{Row, with_port},
 };
 use crate::kernel::maps::Maps;
@@ -27,11 +27,14 @@ pub struct BackendRow {
     conditions: Vec<&'static str>,
     /// The traffic policies under which it gets new flows.
     eligible_for: Vec<&'static str>,
+    /// Those that this node has sent to it, and that have neither closed nor expired.
+    flows: u64,
 }
 
 pub fn rows(maps: &Maps, filter: &Filter) -> Result<Vec<BackendRow>> {
     let endpoints: Vec<(Member, State)> = maps.endpoints.entries()?;
     let names: Names = maps.service_names.entries()?;
+    let live = flows::live_by_backend(maps)?;
     let row = |(member, state): (Member, State)| {
         let name = names.get(&member.service)?;
         let socket = Socket::new(member.address, member.port, name.protocol);
@@ -58,6 +61,7 @@ pub fn rows(maps: &Maps, filter: &Filter) -> Result<Vec<BackendRow>> {
                 (State::IN_CLUSTER_SET, "Cluster"),
                 (State::IN_LOCAL_SET, "Local"),
             ]),
+            flows: live.get(&member).copied().unwrap_or(0),
         })
     };
     let mut rows: Vec<_> = endpoints.into_iter().filter_map(row).collect();
@@ -73,6 +77,7 @@ impl Row for BackendRow {
         "LOCAL",
         "CONDITIONS",
         "ELIGIBLE",
+        "FLOWS",
     ];
 
     fn cells(&self) -> Vec<String> {
@@ -83,6 +88,7 @@ impl Row for BackendRow {
             if self.local { "yes" } else { "no" }.to_owned(),
             self.conditions.join(","),
             self.eligible_for.join(","),
+            self.flows.to_string(),
         ]
     }
 }

@@ -1,12 +1,11 @@
 //! `sluice flows`: a row for each flow that has not expired.
 
-use std::net::SocketAddr;
+use std::{collections::HashMap, net::SocketAddr};
 
 use anyhow::Result;
 use proxy_common::{
-    flow::{Mode, Phase},
-    node::FastPath,
-    service::ServiceId,
+    flow::{Flow, Mode, Phase},
+    service::{Member, ServiceId},
 };
 use serde::Serialize;
 
@@ -39,15 +38,21 @@ pub fn rows(maps: &Maps, filter: &Filter, with_direct: bool) -> Result<Vec<FlowR
     let mut rows = Vec::new();
     for table in maps.all_flows() {
         table.scan(|key, flow| {
-            let (name, outer) = (names.get(&flow.service), flow.outer(key));
-            if flow.service == ServiceId::NONE && !with_direct
+            let is_inherited = flow.mode.contains(Mode::INHERITED);
+            let (mut service, mut outer) = (flow.service, flow.outer(key));
+            if is_inherited && let Some(frontend) = maps.frontend(&key.to())? {
+                service = frontend.service;
+            }
+            if flow.mode.contains(Mode::RELAYED) {
+                outer = flow.inner(key);
+            }
+            let name = names.get(&service);
+            if flow.service == ServiceId::NONE && !is_inherited && !with_direct
                 || flow.is_expired(key.protocol, now, &settings.timeouts)
                 || !filter.admits(name, &[key.from(), key.to(), outer.from(), outer.to()])
             {
                 return Ok(());
             }
-            let is_shortcut =
-                flow.mode.contains(Mode::SHORTCUT) && settings.fast_path != FastPath::OFF;
             rows.push(FlowRow {
                 service: name.map(full_name),
                 port_name: name.map(|name| name.port_name.as_str().to_owned()),
@@ -62,7 +67,7 @@ pub fn rows(maps: &Maps, filter: &Filter, with_direct: bool) -> Result<Vec<FlowR
                     Phase::HalfClosed => "half-closed",
                     Phase::Closed => "closed",
                 },
-                path: if is_shortcut { "shortcut" } else { "netfilter" },
+                path: path(flow),
                 idle_seconds: flow.idle(now) / 1000,
             });
             Ok(())
@@ -70,6 +75,40 @@ pub fn rows(maps: &Maps, filter: &Filter, with_direct: bool) -> Result<Vec<FlowR
     }
     rows.sort();
     Ok(rows)
+}
+
+fn path(flow: &Flow) -> &'static str {
+    let legs = [flow.forward, flow.reply].map(|leg| leg.hop.standing.is_ready());
+    match legs {
+        _ if flow.mode.contains(Mode::INHERITED) => "inherited",
+        _ if flow.mode.contains(Mode::RELAYED) => "relayed",
+        _ if flow.mode.contains(Mode::UNWRAPPED) => "unwrapped",
+        // Its hop is where it goes after netfilter.
+        _ if flow.mode.contains(Mode::FROM_HOST) => "netfilter",
+        [true, true] => "shortcut",
+        [true, false] => "shortcut-requests",
+        [false, true] => "shortcut-replies",
+        [false, false] => "netfilter",
+    }
+}
+
+/// How many Services' flows to each backend have neither closed nor expired.
+pub fn live_by_backend(maps: &Maps) -> Result<HashMap<Member, u64>> {
+    let (now, timeouts) = (kernel::now()?, maps.settings()?.timeouts);
+    let mut live = HashMap::new();
+    for table in maps.all_flows() {
+        table.scan(|key, flow| {
+            if flow.service != ServiceId::NONE
+                && flow.phase(key.protocol) != Phase::Closed
+                && !flow.is_expired(key.protocol, now, &timeouts)
+            {
+                let member = Member::new(flow.service, flow.backend, flow.backend_port);
+                *live.entry(member).or_default() += 1;
+            }
+            Ok(())
+        })?;
+    }
+    Ok(live)
 }
 
 impl Row for FlowRow {

@@ -1,10 +1,14 @@
 //! Tables for people, JSON for programs.
 
-use std::io::Write;
+use std::{
+    env,
+    io::{self, IsTerminal as _, Write},
+};
 
 use anyhow::Result;
-use clap::{Args, ValueEnum};
+use clap::{Args, ValueEnum, builder::styling::AnsiColor};
 use comfy_table::{Table, presets};
+use proxy_common::counter::{Counter, Outcome};
 use serde::Serialize;
 
 #[derive(Args, Clone, Copy)]
@@ -40,6 +44,11 @@ pub fn json(value: &impl Serialize, out: &mut dyn Write) -> Result<()> {
     Ok(writeln!(out, "{}", serde_json::to_string_pretty(value)?)?)
 }
 
+/// For a stream of values.
+pub fn json_line(value: &impl Serialize, out: &mut dyn Write) -> Result<()> {
+    Ok(writeln!(out, "{}", serde_json::to_string(value)?)?)
+}
+
 pub fn table<R: Row>(rows: &[R], out: &mut dyn Write) -> Result<()> {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(R::HEADINGS);
@@ -56,7 +65,7 @@ pub fn table<R: Row>(rows: &[R], out: &mut dyn Write) -> Result<()> {
 }
 
 /// A name from a file may hold a line break, or a terminal's escape sequence.
-fn printable(cell: &str) -> String {
+pub fn printable(cell: &str) -> String {
     match cell {
         "" => "-".to_owned(),
         _ if cell.contains(char::is_control) => cell.escape_debug().to_string(),
@@ -70,5 +79,37 @@ pub fn with_port(service: &str, port_name: &str) -> String {
         service.to_owned()
     } else {
         format!("{service}:{port_name}")
+    }
+}
+
+pub fn outcome(counter: Counter) -> &'static str {
+    match counter.outcome() {
+        Outcome::Dropped => "dropped",
+        Outcome::Refused => "refused",
+        Outcome::Served => "served",
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Tone {
+    Good,
+    Doubtful,
+    Bad,
+}
+
+impl Tone {
+    /// In colour only on a terminal, and not if `NO_COLOR` is set.
+    pub fn paint(self, text: &str) -> String {
+        let is_unwanted = env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
+        if is_unwanted || !io::stdout().is_terminal() {
+            return text.to_owned();
+        }
+        let colour = match self {
+            Self::Good => AnsiColor::Green,
+            Self::Doubtful => AnsiColor::Yellow,
+            Self::Bad => AnsiColor::Red,
+        };
+        let style = colour.on_default();
+        format!("{style}{text}{style:#}")
     }
 }

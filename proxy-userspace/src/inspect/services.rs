@@ -30,6 +30,9 @@ pub struct FrontendRow {
     protocol: String,
     traffic_policy: &'static str,
     affinity_seconds: Option<u32>,
+    algorithm: &'static str,
+    /// `dsr` if clients from outside are answered by the backend's node, else `nat`.
+    forwarding: &'static str,
     /// How many backends a client from outside may get.
     backends: u32,
 }
@@ -53,11 +56,13 @@ pub fn rows(maps: &Maps, filter: &Filter) -> Result<Vec<FrontendRow>> {
             protocol: socket.protocol.to_string(),
             traffic_policy: if is_local { "Local" } else { "Cluster" },
             affinity_seconds: Some(service.affinity / 1000).filter(|&seconds| seconds != 0),
-            backends: if is_local {
-                service.local_set
+            algorithm: service.algorithm.name(),
+            forwarding: if frontend.outside.contains(Treatment::DIRECT_RETURN) {
+                "dsr"
             } else {
-                service.cluster_set
+                "nat"
             },
+            backends: service.set(frontend.outside).1,
         })
     };
     let mut rows: Vec<_> = frontends.into_iter().filter_map(row).collect();
@@ -67,7 +72,15 @@ pub fn rows(maps: &Maps, filter: &Filter) -> Result<Vec<FrontendRow>> {
 
 impl Row for FrontendRow {
     const HEADINGS: &[&str] = &[
-        "SERVICE", "KIND", "FRONTEND", "PROTOCOL", "POLICY", "AFFINITY", "BACKENDS",
+        "SERVICE",
+        "KIND",
+        "FRONTEND",
+        "PROTOCOL",
+        "POLICY",
+        "AFFINITY",
+        "ALGORITHM",
+        "FORWARDING",
+        "BACKENDS",
     ];
 
     fn cells(&self) -> Vec<String> {
@@ -80,6 +93,8 @@ impl Row for FrontendRow {
             self.affinity_seconds
                 .map(|seconds| format!("{seconds}s"))
                 .unwrap_or_default(),
+            self.algorithm.to_owned(),
+            self.forwarding.to_owned(),
             self.backends.to_string(),
         ]
     }

@@ -5,13 +5,16 @@ use std::{collections::BTreeMap, io::Write};
 use anyhow::Result;
 use proxy_common::{
     LAYOUT_VERSION,
-    counter::{Counter, Outcome},
-    node::{Attachment, FastPath},
+    counter::Counter,
+    node::{Attachment, FastPath, Obstacles, Settings},
 };
 use serde::Serialize;
 
-use super::output::{self, Format, Output, Row};
-use crate::kernel::{maps::Maps, pins::Lock, table::Usage};
+use super::output::{self, Format, Output, Row, Tone};
+use crate::{
+    kernel::{maps::Maps, pins::Lock, table::Usage},
+    tuning,
+};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -19,6 +22,8 @@ struct Status {
     agent_running: bool,
     layout: u32,
     fast_path: &'static str,
+    /// What keeps the whole node's flows from the shortcut.
+    obstacles: Vec<String>,
     devices: Vec<DeviceRow>,
     maps: Vec<Usage>,
     counters: Vec<CounterRow>,
@@ -29,6 +34,8 @@ struct DeviceRow {
     name: String,
     hooks: Vec<String>,
     problem: Option<String>,
+    /// What the shortcut must not skip there.
+    guard: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -44,12 +51,15 @@ pub fn print(maps: &Maps, output: Output, out: &mut dyn Write) -> Result<()> {
         return output::json(&status, out);
     }
     let agent = if status.agent_running {
-        "running"
+        Tone::Good.paint("running")
     } else {
-        "not running; the programs serve what the maps hold"
+        Tone::Bad.paint("not running; the programs serve what the maps hold")
     };
     writeln!(out, "Agent:      {agent}")?;
     writeln!(out, "Fast path:  {}", status.fast_path)?;
+    for obstacle in &status.obstacles {
+        writeln!(out, "            {}", Tone::Doubtful.paint(obstacle))?;
+    }
     writeln!(out, "Pin layout: {}\n", status.layout)?;
     output::table(&status.devices, out)?;
     writeln!(out)?;
@@ -61,6 +71,7 @@ pub fn print(maps: &Maps, output: Output, out: &mut dyn Write) -> Result<()> {
 
 fn read(maps: &Maps) -> Result<Status> {
     let attachments: BTreeMap<u32, Attachment> = maps.attachments.entries()?;
+    let if_any = |text: &str| (!text.is_empty()).then(|| text.to_owned());
     let devices = attachments.values().map(|attachment| DeviceRow {
         name: attachment.device.as_str().to_owned(),
         hooks: attachment
@@ -68,41 +79,49 @@ fn read(maps: &Maps) -> Result<Status> {
             .iter_names()
             .map(|(name, _)| name.to_lowercase())
             .collect(),
-        problem: Some(attachment.problem.as_str().to_owned()).filter(|problem| !problem.is_empty()),
+        problem: if_any(attachment.problem.as_str()),
+        guard: if_any(attachment.guard.as_str()),
     });
     let counters = Counter::ALL.iter().map(|&counter| {
         Ok(CounterRow {
             name: counter.name(),
-            outcome: match counter.outcome() {
-                Outcome::Dropped => "dropped",
-                Outcome::Refused => "refused",
-                Outcome::Served => "served",
-            },
+            outcome: output::outcome(counter),
             count: maps.count(counter)?,
         })
     });
+    let settings = maps.settings()?;
     Ok(Status {
         agent_running: Lock::is_held()?,
         layout: LAYOUT_VERSION,
-        fast_path: if maps.settings()?.fast_path == FastPath::ALL {
-            "all"
-        } else {
-            "off"
-        },
+        fast_path: settings.fast_path.name(),
+        obstacles: obstacles(&settings),
         devices: devices.collect(),
         maps: maps.usage()?,
         counters: counters.collect::<Result<_>>()?,
     })
 }
 
+fn obstacles(settings: &Settings) -> Vec<String> {
+    let mut obstacles = Vec::new();
+    if settings.fast_path != FastPath::OFF && settings.obstacles.contains(Obstacles::IPSEC) {
+        obstacles.push("no flow is shortcut, since the node has IPsec policies".to_owned());
+    }
+    if settings.obstacles.contains(Obstacles::STRICT_CONNTRACK) {
+        let missing = tuning::missing_for_shortcut().join(" ");
+        obstacles.push(format!("TCP is not shortcut until `sysctl -w {missing}`"));
+    }
+    obstacles
+}
+
 impl Row for DeviceRow {
-    const HEADINGS: &[&str] = &["DEVICE", "HOOKS", "PROBLEM"];
+    const HEADINGS: &[&str] = &["DEVICE", "HOOKS", "PROBLEM", "GUARD"];
 
     fn cells(&self) -> Vec<String> {
         vec![
             self.name.clone(),
             self.hooks.join(","),
             self.problem.clone().unwrap_or_default(),
+            self.guard.clone().unwrap_or_default(),
         ]
     }
 }

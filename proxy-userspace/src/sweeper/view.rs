@@ -12,7 +12,7 @@ use proxy_common::{
 use crate::{
     conntrack::Entry,
     kernel::maps::Maps,
-    records::{HAS_NODE_PORTS, as_node_port},
+    lookup::{HAS_NODE_PORTS, as_node_port},
 };
 
 /// All that UDP entries of one family depend on.

@@ -1,18 +1,19 @@
 //! Clears what kube-proxy's IPVS mode leaves: virtual servers, IP sets, and the device that has
 //! every Service's address.
 
-use std::{collections::HashSet, net::IpAddr, thread, time::Duration};
+use std::{net::IpAddr, thread, time::Duration};
 
 use anyhow::{Context as _, Result};
 use netlink_sys::protocols::{NETLINK_GENERIC, NETLINK_ROUTE};
-use nix::{ifaddrs::getifaddrs, libc, net::if_::if_nametoindex};
+use nix::{libc, net::if_::if_nametoindex};
 use proxy_common::net::{Protocol, Socket};
 use tracing::warn;
 
 use crate::{
     kernel::maps::Maps,
+    lookup::as_node_port,
     netlink::{Attributes, Header, Netlink, Writer, if_present},
-    records::as_node_port,
+    route,
 };
 
 pub const DEVICE: &str = "kube-ipvs0";
@@ -67,7 +68,7 @@ fn remove_virtual_servers(maps: &Maps) -> Result<()> {
         return Ok(());
     };
     let header = |command| Header::new(subsystem, [command, 1, 0, 0]);
-    let bound = addresses()?;
+    let bound = route::addresses_on(|device| device == DEVICE)?;
     let mut doomed = Vec::new();
     Netlink::open(NETLINK_GENERIC)?.dump(
         header(LIST),
@@ -122,16 +123,6 @@ fn generic_subsystem(netlink: &mut Netlink, name: &str) -> Result<Option<u16>> {
         |family| id = family.array(ID).map(u16::from_ne_bytes),
     ))?;
     Ok(id)
-}
-
-fn addresses() -> Result<HashSet<IpAddr>> {
-    let on_device = getifaddrs()?.filter(|entry| entry.interface_name == DEVICE);
-    let ips = on_device.filter_map(|entry| {
-        let address = entry.address?;
-        let v4 = address.as_sockaddr_in().map(|socket| socket.ip().into());
-        v4.or_else(|| address.as_sockaddr_in6().map(|socket| socket.ip().into()))
-    });
-    Ok(ips.collect())
 }
 
 fn remove_sets() -> Result<()> {

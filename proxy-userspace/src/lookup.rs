@@ -5,7 +5,7 @@ use proxy_common::{
     flow::{Claim, Flow},
     net::{Socket, Tuple},
     node::AddressRole,
-    service::Member,
+    service::{Frontend, Member},
 };
 
 use crate::kernel::{
@@ -38,16 +38,21 @@ impl Maps {
         Ok(flow.map(|flow| (key, flow)))
     }
 
-    /// Whether `dialled` is a frontend whose flows may stay with `backend`.
-    pub fn keeps_flow(&self, dialled: &Socket, backend: &Socket) -> Result<bool> {
-        let mut frontend = self.frontends.get(dialled)?;
+    /// One with an address of its own beats a NodePort.
+    pub fn frontend(&self, dialled: &Socket) -> Result<Option<Frontend>> {
+        let frontend = self.frontends.get(dialled)?;
         if frontend.is_none()
             && let Some(role) = self.addresses.get(&dialled.address)?
             && role.intersects(HAS_NODE_PORTS)
         {
-            frontend = self.frontends.get(&as_node_port(dialled))?;
+            return self.frontends.get(&as_node_port(dialled));
         }
-        let Some(frontend) = frontend else {
+        Ok(frontend)
+    }
+
+    /// Whether `dialled` is a frontend whose flows may stay with `backend`.
+    pub fn keeps_flow(&self, dialled: &Socket, backend: &Socket) -> Result<bool> {
+        let Some(frontend) = self.frontend(dialled)? else {
             return Ok(false);
         };
         let member = Member::new(frontend.service, backend.address, backend.port);
