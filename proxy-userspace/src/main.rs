@@ -33,6 +33,7 @@ mod source;
 mod sweeper;
 mod takeover;
 mod tuning;
+mod verify;
 
 use std::{
     env,
@@ -66,6 +67,7 @@ enum Command {
     /// Check that Sluice can work on this node, and change nothing. Exits with 1 if it cannot
     #[command(after_help = "Example:\n  sluice preflight -o json")]
     Preflight(Output),
+    Verify(verify::Command),
     /// Hand live flows over to conntrack, and take Sluice off the node
     #[command(after_help = "Example:\n  sluice cleanup")]
     Cleanup {
@@ -78,7 +80,9 @@ enum Command {
     Ready,
     /// Print a script that completes these commands in a shell
     #[command(after_help = "Example:\n  sluice completions bash > /etc/bash_completion.d/sluice")]
-    Completions { shell: Shell },
+    Completions {
+        shell: Shell,
+    },
 }
 
 fn main() -> ExitCode {
@@ -88,6 +92,7 @@ fn main() -> ExitCode {
         Command::Run(flags) => done(agent::run(&flags)),
         Command::Inspect(command) => answered(command.run(out)),
         Command::Preflight(output) => answered(preflight::run(output, out)),
+        Command::Verify(command) => answered(command.run(out)),
         Command::Cleanup { then_wait: false } => done(cleanup::run()),
         Command::Cleanup { then_wait: true } => {
             done(cleanup::run().and_then(|()| cleanup::then_wait()))
