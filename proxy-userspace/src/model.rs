@@ -5,6 +5,7 @@ mod metadata;
 pub mod node;
 pub mod peer;
 pub mod service;
+mod shared;
 pub mod slice;
 
 use std::{
@@ -59,7 +60,7 @@ pub struct Name {
 impl Name {
     pub fn new(namespace: &str, name: &str) -> Self {
         Self {
-            namespace: namespace.into(),
+            namespace: shared::text(namespace),
             name: name.into(),
         }
     }

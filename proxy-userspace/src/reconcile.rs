@@ -38,7 +38,7 @@ pub struct Reconciler {
     addresses: Shared<Address, AddressRole, AddressRole>,
     targets: Shared<Socket, (), u8>,
     nodes: Nodes,
-    footprints: HashMap<Name, Footprint>,
+    footprints: HashMap<Name, Box<Footprint>>,
     /// What the plans were made for. `None` before the first sync.
     surroundings: Option<Surroundings>,
     /// The Services to plan at the next sync. Those whose writes failed stay here.
@@ -67,10 +67,10 @@ impl Claimant {
 /// What one Service has put into the shared maps, and what it has been told that it cannot have.
 #[derive(Default)]
 struct Footprint {
-    frontends: Vec<(Socket, Claimant)>,
-    addresses: Vec<(Address, AddressRole)>,
-    targets: Vec<(Socket, ())>,
-    objections: Vec<Problem>,
+    frontends: Box<[(Socket, Claimant)]>,
+    addresses: Box<[(Address, AddressRole)]>,
+    targets: Box<[(Socket, ())]>,
+    objections: Box<[Problem]>,
     reported: BTreeSet<Problem>,
 }
 
@@ -210,42 +210,38 @@ impl Reconciler {
     fn install(&mut self, name: &Name, created: i64, plan: ServicePlan) -> Result<()> {
         let outcome = self.ports.install(name, &plan.ports);
         let old = self.footprints.remove(name).unwrap_or_default();
-        let mut new = Footprint {
-            addresses: plan
-                .addresses
-                .iter()
-                .map(|&(ip, role)| (ip.into(), role))
-                .collect(),
-            objections: plan.refusals,
-            reported: old.reported,
-            ..Footprint::default()
-        };
+        let (mut targets, mut frontends) = (Vec::new(), Vec::new());
         for port in &plan.ports {
             let Some(id) = self.ports.serving_id(name, &port.name) else {
                 continue;
             };
-            new.targets
-                .extend(port.endpoints.keys().map(|&socket| (socket, ())));
-            new.frontends
-                .extend(port.frontends.iter().map(|&(socket, frontend)| {
-                    let bid = Claimant {
-                        service: name.clone(),
-                        created,
-                        frontend: Frontend {
-                            service: id,
-                            ..frontend
-                        },
-                    };
-                    (socket, bid)
-                }));
+            targets.extend(port.endpoints.keys().map(|&socket| (socket, ())));
+            frontends.extend(port.frontends.iter().map(|&(socket, frontend)| {
+                let bid = Claimant {
+                    service: name.clone(),
+                    created,
+                    frontend: Frontend {
+                        service: id,
+                        ..frontend
+                    },
+                };
+                (socket, bid)
+            }));
         }
+        let addresses = plan.addresses.iter().map(|&(ip, role)| (ip.into(), role));
+        // Copies, since shrinking in place would leave a hole behind each.
+        let new = Footprint {
+            frontends: frontends.as_slice().into(),
+            addresses: addresses.collect(),
+            targets: targets.as_slice().into(),
+            objections: plan.refusals.into(),
+            reported: old.reported,
+        };
         self.frontends.exchange(&old.frontends, &new.frontends);
         self.addresses.exchange(&old.addresses, &new.addresses);
         self.targets.exchange(&old.targets, &new.targets);
         if !plan.ports.is_empty() || !new.addresses.is_empty() {
-            new.frontends.shrink_to_fit();
-            new.targets.shrink_to_fit();
-            self.footprints.insert(name.clone(), new);
+            self.footprints.insert(name.clone(), new.into());
         }
         outcome
     }

@@ -185,6 +185,7 @@ impl Spec {
         };
         ips.sort_by_key(IpAddr::is_ipv6);
         ips.dedup_by_key(|ip| ip.is_ipv6());
+        ips.shrink_to_fit();
         Some(ips)
     }
 

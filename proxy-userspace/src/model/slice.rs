@@ -1,6 +1,6 @@
 //! An EndpointSlice.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, sync::Arc};
 
 use jiff::Timestamp;
 use k8s_openapi::api::discovery::v1;
@@ -9,6 +9,7 @@ use serde::Deserialize;
 
 use super::{
     Metadata, Name, Object, Problems, parse_ip, parse_port, parse_protocol, same_resource_as,
+    shared,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,7 +39,7 @@ pub struct Endpoint {
     pub ip: IpAddr,
     /// Ready, serving and terminating.
     pub conditions: EndpointState,
-    pub node: Option<Box<str>>,
+    pub node: Option<Arc<str>>,
     pub hints: Option<Box<Hints>>,
 }
 
@@ -158,7 +159,7 @@ impl EndpointSpec {
         Some(Endpoint {
             ip: problems.check(format_args!("endpoints[{n}].addresses[0]"), ip)?,
             conditions,
-            node: self.node_name,
+            node: self.node_name.as_deref().map(shared::text),
             hints: self.hints,
         })
     }

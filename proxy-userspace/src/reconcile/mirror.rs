@@ -8,7 +8,11 @@ use std::{
 };
 
 use anyhow::Result;
-use proxy_common::balance::MaglevPage;
+use proxy_common::{
+    balance::MaglevPage,
+    net::Protocol,
+    service::{ServiceName, Text},
+};
 
 use super::store::Store;
 
@@ -42,6 +46,39 @@ impl Summary<MaglevPage> for Digest {
 
     fn restored(&self) -> Option<MaglevPage> {
         None
+    }
+}
+
+/// A name without its padding, which is most of it.
+#[derive(PartialEq)]
+pub struct ShortName {
+    /// The namespace, the name and the port's name, with a NUL between them.
+    texts: Box<str>,
+    protocol: Protocol,
+    ip_version: u8,
+}
+
+impl Summary<ServiceName> for ShortName {
+    fn of(port: &ServiceName) -> Self {
+        Self {
+            texts: [&port.namespace, &port.name, &port.port_name]
+                .map(Text::as_str)
+                .join("\0")
+                .into(),
+            protocol: port.protocol,
+            ip_version: port.ip_version,
+        }
+    }
+
+    fn restored(&self) -> Option<ServiceName> {
+        let mut texts = self.texts.split('\0').map(Text::new);
+        Some(ServiceName {
+            namespace: texts.next()?,
+            name: texts.next()?,
+            port_name: texts.next()?,
+            protocol: self.protocol,
+            ip_version: self.ip_version,
+        })
     }
 }
 

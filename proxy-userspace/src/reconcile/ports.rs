@@ -16,7 +16,7 @@ use proxy_common::{
 };
 
 use super::{
-    mirror::{AnyMirror, Digest, Mirror, Presence},
+    mirror::{AnyMirror, Digest, Mirror, Presence, ShortName, Summary as _},
     store::PortStores,
 };
 use crate::{
@@ -25,7 +25,7 @@ use crate::{
 };
 
 pub struct Ports {
-    names: Mirror<ServiceId, ServiceName>,
+    names: Mirror<ServiceId, ServiceName, ShortName>,
     services: Mirror<ServiceId, Service>,
     backends: Mirror<Slot, Socket>,
     endpoints: Mirror<Member, EndpointState>,
@@ -79,7 +79,7 @@ impl Ports {
             .collect();
         for id in in_use {
             ports.last_id = id;
-            if let Some(port) = names.get(&id) {
+            if let Some(port) = names.get(&id).and_then(ShortName::restored) {
                 let service = Name::new(port.namespace.as_str(), port.name.as_str());
                 ports.ids.entry(service).or_default().push(id);
             } else if id != ServiceId::NONE {
@@ -123,7 +123,8 @@ impl Ports {
 
     fn id(&self, service: &Name, port: &ServiceName) -> Option<ServiceId> {
         let mut ids = self.ids.get(service)?.iter().copied();
-        ids.find(|id| self.names.entries().get(id) == Some(port))
+        let port = ShortName::of(port);
+        ids.find(|id| self.names.entries().get(id) == Some(&port))
     }
 
     fn ensure_id(&mut self, service: &Name, port: &ServiceName) -> Result<ServiceId> {

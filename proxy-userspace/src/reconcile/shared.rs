@@ -13,6 +13,9 @@ use super::{
     store::Store,
 };
 
+/// Bounds the memory that a first sync needs on top of what it keeps.
+const BATCH: usize = 1024;
+
 pub struct Shared<K, Wish, V> {
     mirror: Mirror<K, V>,
     wishes: HashMap<K, Vec<Wish>>,
@@ -79,27 +82,24 @@ impl<K: Copy + Ord + Hash, Wish: Clone + PartialEq, V: Copy + PartialEq> Shared<
         keys.dedup();
         let value = |key: &K| (self.settle)(self.wishes.get(key)?);
         // Removals come first, as they make room.
-        let (unwanted, wanted): (Vec<_>, Vec<_>) =
-            keys.iter().partition(|key| value(key).is_none());
-        let removed = self.mirror.remove(unwanted);
-        let written = self.mirror.put(
-            wanted
-                .into_iter()
-                .filter_map(|key| Some((key, value(&key)?))),
-        );
-        let outcome = removed.and(written);
-        if outcome.is_err() {
+        let mut is_done = self
+            .mirror
+            .remove(keys.iter().copied().filter(|key| value(key).is_none()))
+            .is_ok();
+        for batch in keys.chunks(BATCH) {
+            let entries = batch.iter().filter_map(|key| Some((*key, value(key)?)));
+            is_done &= self.mirror.put(entries).is_ok();
+        }
+        let mut outcome = Ok(());
+        if !is_done {
             // A full map still takes a new value for a key that it has.
-            keys.retain(|key| self.mirror.set(*key, value(key)).is_err());
+            keys.retain(|key| {
+                let written = self.mirror.set(*key, value(key));
+                written.map_err(|error| outcome = Err(error)).is_err()
+            });
             self.unsettled = keys;
         }
-        outcome.or_else(|error| {
-            if self.unsettled.is_empty() {
-                Ok(())
-            } else {
-                Err(error)
-            }
-        })
+        outcome
     }
 
     pub fn written(&self) -> impl Iterator<Item = &V> {
