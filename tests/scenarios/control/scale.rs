@@ -84,7 +84,9 @@ fn ten_thousand_services_fit_and_a_change_writes_only_itself(lab: &Lab) -> Resul
     lab.node(1).agent.stop()?;
     // A name, a port, a frontend and an address, and three entries for each endpoint.
     let entries = metric(lab, ENTRIES)? + 10_000.0 * (4.0 + 25.0 * 3.0);
+    lab.node(0).agent.stop()?;
     let _filler = lab.api_server()?.fill(Family::V4, 10_000, 25)?;
+    lab.node(0).agent.start()?;
     await_at_least(lab, ENTRIES, entries)?;
     ensure!(!lab.node(0).agent.log().contains("is full"));
 
@@ -103,7 +105,7 @@ fn ten_thousand_services_fit_and_a_change_writes_only_itself(lab: &Lab) -> Resul
             .len()
             == 2
     );
-    Ok(())
+    lab.node(0).agent.stop().map(drop)
 }
 
 fn five_thousand_nodes_take_little_memory(lab: &Lab) -> Result<()> {

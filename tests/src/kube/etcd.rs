@@ -40,12 +40,16 @@ impl Etcd {
             .map(drop)
     }
 
-    /// Stores keys and values, in order.
-    pub fn put_all(&self, entries: impl Iterator<Item = (String, String)>) -> Result<()> {
+    /// Stores keys and values, in order, and at most `batch` under one revision.
+    pub fn put_all(
+        &self,
+        entries: impl Iterator<Item = (String, String)>,
+        batch: usize,
+    ) -> Result<()> {
         let mut entries = entries.peekable();
         while entries.peek().is_some() {
             let (mut puts, mut bytes) = (Vec::new(), 0);
-            while puts.len() < MOST_OPERATIONS
+            while puts.len() < batch.min(MOST_OPERATIONS)
                 && bytes < MOST_BYTES
                 && let Some((key, value)) = entries.next()
             {
@@ -59,12 +63,14 @@ impl Etcd {
         Ok(())
     }
 
-    pub fn delete_all(&self, keys: &[String]) -> Result<()> {
-        keys.chunks(MOST_OPERATIONS).try_for_each(|keys| {
-            let delete = |key: &String| json!({ "requestDeleteRange": { "key": encoded(key) } });
-            let deletes: Value = keys.iter().map(delete).collect();
-            self.call("txn", &json!({ "success": deletes })).map(drop)
-        })
+    pub fn delete_all(&self, keys: &[String], batch: usize) -> Result<()> {
+        keys.chunks(batch.min(MOST_OPERATIONS))
+            .try_for_each(|keys| {
+                let delete =
+                    |key: &String| json!({ "requestDeleteRange": { "key": encoded(key) } });
+                let deletes: Value = keys.iter().map(delete).collect();
+                self.call("txn", &json!({ "success": deletes })).map(drop)
+            })
     }
 
     fn call(&self, method: &str, request: &Value) -> Result<Value> {

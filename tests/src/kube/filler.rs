@@ -33,6 +33,9 @@ pub struct Filler {
 
 impl ApiServer {
     /// Makes ClusterIP Services `filler-0` and on, each with one TCP port and one slice.
+    ///
+    /// Make more than 1,000 only while no proxy runs. They then share versions, as Kubernetes'
+    /// own objects never do, and a watch that resumes in the middle of a version misses the rest.
     pub fn fill(&'static self, family: Family, services: u16, endpoints: u16) -> Result<Filler> {
         ensure!(
             (1..=35_000).contains(&services),
@@ -71,16 +74,19 @@ impl Filler {
             first(SERVICES, "filler-0")?,
         ];
         for (kind, first) in firsts.iter().enumerate() {
-            server.etcd.put_all((1..self.services).map(|n| {
-                let mut copy = first
-                    .replace("filler-0", &format!("filler-{n}"))
-                    .replace(&first_ip, &self.cluster_ip(n).to_string())
-                    .replace("@uid", &format!("00000000-0000-4000-800{kind}-{n:012}"));
-                if copy.contains("@endpoints") {
-                    copy = copy.replace(r#""@endpoints""#, &self.endpoints_of(n));
-                }
-                (self.keys(n)[kind].clone(), copy)
-            }))?;
+            server.etcd.put_all(
+                (1..self.services).map(|n| {
+                    let mut copy = first
+                        .replace("filler-0", &format!("filler-{n}"))
+                        .replace(&first_ip, &self.cluster_ip(n).to_string())
+                        .replace("@uid", &format!("00000000-0000-4000-800{kind}-{n:012}"));
+                    if copy.contains("@endpoints") {
+                        copy = copy.replace(r#""@endpoints""#, &self.endpoints_of(n));
+                    }
+                    (self.keys(n)[kind].clone(), copy)
+                }),
+                self.batch(),
+            )?;
         }
         self.await_last(true)
     }
@@ -97,6 +103,10 @@ impl Filler {
             }
             Ok(())
         })
+    }
+
+    fn batch(&self) -> usize {
+        if self.services > 1000 { usize::MAX } else { 1 }
     }
 
     fn keys(&self, n: u16) -> [String; 3] {
@@ -161,7 +171,7 @@ impl Drop for Filler {
                 .map(|n| self.keys(n)[kind].clone())
                 .collect();
             // Whatever is left makes the next filler fail.
-            let _ = self.server.etcd.delete_all(&keys);
+            let _ = self.server.etcd.delete_all(&keys, self.batch());
         }
         let _ = self.await_last(false);
     }
