@@ -95,12 +95,12 @@ pub struct Hop {
     /// The destination's and the source's link address.
     pub macs: [u16; 6],
     /// What netfilter and routing gave the packet that went before, for the qdisc to classify by.
+    /// While a packet is awaited, the mark's place holds its fingerprint.
     pub mark: u32,
     pub priority: u32,
     pub mtu: u16,
     pub standing: Standing,
-    /// The awaited packet's DSCP.
-    pub class: u8,
+    pub padding: u8,
 }
 
 impl Hop {
@@ -118,7 +118,7 @@ pub struct Leg {
     pub epoch: u32,
     pub sequence: u32,
     pub sent: Sent,
-    /// How many packets have taken the slow path, up to a few.
+    /// How many datagrams have taken the slow path, up to a few.
     pub passed: u8,
     pub padding: [u8; 2],
     pub hop: Hop,

@@ -13,7 +13,8 @@ use crate::{
     repeat,
 };
 
-const PORT_ATTEMPTS: u32 = 128;
+/// Enough to offer 128 ports once closed flows give theirs up.
+const PORT_ATTEMPTS: u32 = TAKE_CLOSED_FROM + 128;
 /// From this attempt on, a closed flow gives up its tuple. Before it, a fresh tuple is worth
 /// looking for, since the backend may hold the old one in TIME-WAIT.
 const TAKE_CLOSED_FROM: u32 = 8;
@@ -133,10 +134,13 @@ global!(
 );
 
 global!(
-    /// Moves the flow's claims to the confirmed map. Fails when that is full.
+    /// Moves the flow's claims to the confirmed map. Fails when that is full, or if a flood has
+    /// pushed one out and a flow that took it has been confirmed first.
     pub fn confirm(cx: &Context, flow: &Flow) -> bool {
         let claim = Claim::new(&cx.key, flow.opened_at);
-        each(cx, flow, |reply| CLAIMS.confirm(reply, &claim))
+        each(cx, flow, |reply| {
+            CLAIMS.confirm(reply, &claim, |other| other.key(reply.protocol) == cx.key)
+        })
     }
 );
 

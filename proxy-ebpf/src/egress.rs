@@ -12,8 +12,15 @@ use proxy_common::{
 };
 
 use crate::{
-    admit, claims, context::Context, exit::Exit, flows, host, parse::Kind, route, shortcut,
-    skb::Skb, watch,
+    admit, claims,
+    context::Context,
+    exit::{Exit, Hook},
+    flows, host,
+    parse::Kind,
+    recent::{self, Sender},
+    route, shortcut,
+    skb::Skb,
+    watch,
 };
 
 /// `Err` is a decision too, made early.
@@ -22,20 +29,23 @@ pub fn decide(skb: Skb, cx: &mut Context) -> Result<Exit, Exit> {
     if cx.packet.kind == Kind::Portless {
         return Err(Exit::Untouched);
     }
-    let (flow, direction, exit) = if let Some(flow) = flows::from_backend(cx) {
-        let exit = to_client(skb, cx, flow)?;
-        (flow, Direction::Reply, exit)
-    } else if cx.packet.kind == Kind::Redirect {
-        return Err(Exit::Untouched);
-    } else if let Some(flow) = translated_before(cx) {
-        if !flow.mode.contains(Mode::INHERITED) {
-            return to_backend(skb, cx, flow);
+    let (flow, direction, exit) = match known_flow(cx) {
+        Some((flow, Sender::Backend)) => {
+            let exit = to_client(skb, cx, flow)?;
+            (flow, Direction::Reply, exit)
         }
-        (flow, Direction::Forward, Exit::Untouched)
-    } else {
-        let flow = of_host(skb, cx)?;
-        let exit = host::send(skb, cx, flow)?;
-        (flow, Direction::Forward, exit)
+        _ if cx.packet.kind == Kind::Redirect => return Err(Exit::Untouched),
+        Some((flow, Sender::TranslatedClient)) => {
+            if !flow.mode.contains(Mode::INHERITED) {
+                return to_backend(skb, cx, flow);
+            }
+            (flow, Direction::Forward, Exit::Untouched)
+        }
+        known => {
+            let flow = known.map_or_else(|| open(skb, cx), |(flow, _)| Ok(flow))?;
+            let exit = host::send(skb, cx, flow)?;
+            (flow, Direction::Forward, exit)
+        }
     };
     if !skb.is_forwarded() {
         watch::packet(cx, flow);
@@ -44,6 +54,29 @@ pub fn decide(skb: Skb, cx: &mut Context) -> Result<Exit, Exit> {
     // own tuple, those that the CNI masqueraded.
     flows::track(cx, flow, direction).map_err(Exit::Stop)?;
     Ok(exit)
+}
+
+#[inline(always)]
+fn known_flow(cx: &mut Context) -> Option<(&'static mut Flow, Sender)> {
+    let (flow, sender) = if let Some(recalled) = recent::flow(cx, Hook::Egress) {
+        recalled
+    } else {
+        let (flow, sender) = if let Some(flow) = claims::owner(&cx.packet.tuple, &mut cx.key) {
+            (flow, Sender::Backend)
+        } else if let Some(flow) = translated_before(cx) {
+            (flow, Sender::TranslatedClient)
+        } else {
+            (flows::of_client(cx, LOOPBACK)?, Sender::Client)
+        };
+        recent::note_flow(cx, &cx.packet.tuple, Hook::Egress, flow, sender);
+        (flow, sender)
+    };
+    let stands = match sender {
+        Sender::Backend => flows::stands_for_backend(cx, flow),
+        Sender::Client => flows::stands_for_client(cx, flow, LOOPBACK),
+        _ => true,
+    };
+    stands.then_some((flow, sender))
 }
 
 #[inline(always)]
@@ -106,12 +139,9 @@ fn to_backend(skb: Skb, cx: &mut Context, flow: &mut Flow) -> Result<Exit, Exit>
     Ok(Exit::Onward)
 }
 
-/// The flow of a packet that bears one of the node's addresses, opened if need be.
+/// For a packet that may bear one of the node's addresses.
 #[inline(always)]
-fn of_host(skb: Skb, cx: &mut Context) -> Result<&'static mut Flow, Exit> {
-    if let Some(flow) = flows::from_client(cx, LOOPBACK) {
-        return Ok(flow);
-    }
-    admit::outgoing(skb, cx)?;
+fn open(skb: Skb, cx: &mut Context) -> Result<&'static mut Flow, Exit> {
+    admit::outgoing(skb, cx).inspect_err(|_| recent::note_stranger(cx, Hook::Egress))?;
     flows::open(cx, LOOPBACK).map_err(Exit::Stop)
 }

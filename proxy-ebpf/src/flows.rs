@@ -20,29 +20,31 @@ use crate::{
     watch,
 };
 
-/// The flow that this packet continues from its client, if it has one that still stands. The
-/// packet came in by `device`, or by [`LOOPBACK`] from the host.
+/// The flow that has this packet's tuple as its key. The packet came in by `device`, or by
+/// [`LOOPBACK`] from the host.
 #[inline(always)]
-pub fn from_client(cx: &mut Context, device: u32) -> Option<&'static mut Flow> {
-    let flow = FLOWS
-        .find_hot(&cx.packet.tuple)
-        .filter(|flow| comes_by(flow, device))?;
+pub fn of_client(cx: &mut Context, device: u32) -> Option<&'static mut Flow> {
+    let flow = FLOWS.find_hot(&cx.packet.tuple)?;
     cx.key = cx.packet.tuple;
-    let is_settled = flow.forward.is_fresh(cx.now, &cx.settings) && !cx.packet.segment.opens();
-    (is_settled || recheck(cx, flow, device)).then_some(flow)
+    comes_by(flow, device).then_some(flow)
 }
 
-/// The flow that this packet answers, if it has one that still stands.
+/// Whether the client's packet may go on with this flow. If not, the flow is no more.
 #[inline(always)]
-pub fn from_backend(cx: &mut Context) -> Option<&'static mut Flow> {
-    let flow = claims::owner(&cx.packet.tuple, &mut cx.key)?;
+pub fn stands_for_client(cx: &Context, flow: &mut Flow, device: u32) -> bool {
+    flow.forward.is_fresh(cx.now, &cx.settings) && !cx.packet.segment.opens()
+        || recheck(cx, flow, device)
+}
+
+#[inline(always)]
+pub fn stands_for_backend(cx: &Context, flow: &mut Flow) -> bool {
     if !flow.reply.is_fresh(cx.now, &cx.settings) {
         if flow.is_expired(cx.key.protocol, cx.now, &cx.settings.timeouts) {
-            return None;
+            return false;
         }
         flow.reply.mark_checked(cx.now, &cx.settings);
     }
-    Some(flow)
+    true
 }
 
 global!(
@@ -112,7 +114,7 @@ fn leads_to_a_serving_backend(cx: &Context, flow: &mut Flow) -> bool {
     serves
 }
 
-/// Opens the flow that the packet was admitted for, with `device` as in [`from_client`]. If another
+/// Opens the flow that the packet was admitted for, with `device` as in [`of_client`]. If another
 /// CPU has just opened it, that record stands and serves this packet too.
 ///
 /// With [`ServiceId::NONE`] the flow keeps its destination. It is recorded so that a Service's flow
@@ -122,7 +124,7 @@ pub fn open(cx: &mut Context, device: u32) -> Result<&'static mut Flow, Counter>
     draft(cx, device)?;
     file(cx)?;
     let flow = FLOWS
-        .find_new(&cx.key)
+        .find_from(&cx.key, false)
         .filter(|flow| comes_by(flow, device));
     flow.ok_or(Counter::LostRace)
 }
@@ -238,8 +240,7 @@ global!(
             return true;
         }
         // Claims first: a confirmed flow must never have one that can be evicted.
-        let confirmed =
-            claims::renew(cx, flow) && claims::confirm(cx, flow) && FLOWS.confirm(&cx.key, flow);
+        let confirmed = claims::confirm(cx, flow) && FLOWS.confirm(&cx.key, flow, |_| true);
         if confirmed {
             watch::flow(cx, flow, Happening::CONFIRMED);
         } else if claims::renew(cx, flow) {

@@ -10,14 +10,15 @@ use proxy_common::{
 };
 
 use crate::{
-    admit,
+    admit, claims,
     context::Context,
-    exit::Exit,
+    exit::{Exit, Hook},
     flows,
     frame::Frame as _,
     headers::{Ethernet, same_mac},
     maps::{DEVICES, Find as _},
     parse::Kind,
+    recent::{self, Sender},
     relay,
     route::routed_as,
     shortcut,
@@ -32,14 +33,16 @@ pub fn decide(skb: Skb, cx: &mut Context) -> Result<Exit, Exit> {
     if wrapper::may_be_around(&cx.packet) {
         relay::receive(skb, cx)?;
     }
-    let has_ports = matches!(cx.packet.kind, Kind::Transport | Kind::Error);
-    let (flow, direction) = if has_ports && let Some(flow) = flows::from_client(cx, skb.device()) {
-        (flow, Direction::Forward)
-    } else if has_ports && let Some(flow) = flows::from_backend(cx) {
-        (flow, Direction::Reply)
+    let (flow, direction) = if let Some(found) = known_flow(skb, cx) {
+        found
     } else {
-        admit::incoming(skb, cx, bridge_mac.is_some())?;
+        admit::incoming(skb, cx, bridge_mac.is_some())
+            .inspect_err(|_| recent::note_stranger(cx, Hook::Ingress))?;
         let flow = flows::open(cx, skb.device()).map_err(Exit::Stop)?;
+        if flow.service != ServiceId::NONE && !flow.mode.contains(Mode::RELAYED) {
+            let reply = flow.between(&cx.key, Direction::Reply);
+            recent::note_flow(cx, &reply, Hook::Ingress, flow, Sender::Backend);
+        }
         (flow, Direction::Forward)
     };
 
@@ -57,6 +60,24 @@ pub fn decide(skb: Skb, cx: &mut Context) -> Result<Exit, Exit> {
     watch::packet(cx, flow);
     flows::track(cx, flow, direction).map_err(Exit::Stop)?;
     Ok(exit)
+}
+
+#[inline(always)]
+fn known_flow(skb: Skb, cx: &mut Context) -> Option<(&'static mut Flow, Direction)> {
+    if !matches!(cx.packet.kind, Kind::Transport | Kind::Error) {
+        return None;
+    }
+    let flow = if let Some((flow, _)) = recent::flow(cx, Hook::Ingress) {
+        flow
+    } else if let Some(flow) = flows::of_client(cx, skb.device()) {
+        let stands = flows::stands_for_client(cx, flow, skb.device());
+        return stands.then_some((flow, Direction::Forward));
+    } else {
+        let flow = claims::owner(&cx.packet.tuple, &mut cx.key)?;
+        recent::note_flow(cx, &cx.packet.tuple, Hook::Ingress, flow, Sender::Backend);
+        flow
+    };
+    flows::stands_for_backend(cx, flow).then_some((flow, Direction::Reply))
 }
 
 /// The bridge's link address, if the frame is to be bridged on and not routed. Fails for a frame
@@ -98,6 +119,11 @@ fn to_netfilter(
     bridge_mac: Option<&[u16; 3]>,
 ) -> Exit {
     cx.translated = flow.between(&cx.key, direction);
+    let sender = match direction {
+        Direction::Forward => Sender::TranslatedClient,
+        Direction::Reply => Sender::Backend,
+    };
+    recent::note_flow(cx, &cx.translated, Hook::Egress, flow, sender);
     // A bridge would hand this straight to the client: past conntrack, which saw the request,
     // and past the egress hook, which must undo the translation.
     if let Some(mac) = bridge_mac

@@ -30,6 +30,7 @@ mod host;
 mod ingress;
 mod maps;
 mod parse;
+mod recent;
 mod relay;
 mod repeat;
 mod rewrite;
@@ -105,6 +106,10 @@ fn sluice_xdp(xdp: XdpContext) -> u32 {
 fn on_ingress(skb: Skb, link_header: u16) -> Option<i32> {
     let cx = Context::take()?;
     parse::skb(skb, cx, link_header)?;
+    if recent::is_bystander(cx, Hook::Ingress) {
+        return None;
+    }
+    cx.now = context::now();
     let (Ok(exit) | Err(exit)) = ingress::decide(skb, cx);
     Some(exit::take(skb, cx, exit, Hook::Ingress))
 }
@@ -116,6 +121,10 @@ fn on_egress(skb: Skb, link_header: u16) -> Option<i32> {
     }
     let cx = Context::take()?;
     parse::skb(skb, cx, link_header)?;
+    if recent::is_bystander(cx, Hook::Egress) {
+        return None;
+    }
+    cx.now = context::now();
     let (Ok(exit) | Err(exit)) = egress::decide(skb, cx);
     Some(exit::take(skb, cx, exit, Hook::Egress))
 }

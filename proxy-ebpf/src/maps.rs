@@ -208,9 +208,12 @@ impl<V: Pod> Tiers<V> {
         value(confirmed.or_else(|| self.tentative.get_ptr_mut(key)))
     }
 
-    /// As [`Tiers::find`], for an entry that has just been added.
+    /// As [`Tiers::find`], for a caller that knows where the entry is likely to be.
     #[inline(always)]
-    pub fn find_new(&self, key: &Tuple) -> Option<&'static mut V> {
+    pub fn find_from(&self, key: &Tuple, is_confirmed: bool) -> Option<&'static mut V> {
+        if is_confirmed {
+            return self.find(key);
+        }
         let tentative = self.tentative.get_ptr_mut(key);
         value(tentative.or_else(|| self.confirmed.get_ptr_mut(key)))
     }
@@ -255,14 +258,14 @@ impl<V: Pod> Tiers<V> {
         !taken
     }
 
-    /// Fails when the confirmed map is full.
+    /// Fails when the confirmed map is full, or has an entry there that `is_ours` rejects.
     #[inline(always)]
-    pub fn confirm(&self, key: &Tuple, value: &V) -> bool {
+    pub fn confirm(&self, key: &Tuple, entry: &V, is_ours: impl Fn(&V) -> bool) -> bool {
         let room = self
             .confirmed
-            .insert(key, value, BPF_NOEXIST.into())
+            .insert(key, entry, BPF_NOEXIST.into())
             .is_ok()
-            || self.confirmed.get_ptr(key).is_some();
+            || self.confirmed.find(key).is_some_and(is_ours);
         if room {
             let _ = self.tentative.remove(key);
         }

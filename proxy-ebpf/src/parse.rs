@@ -104,6 +104,17 @@ impl Packet {
         self.ip.hop_limit > 1 && self.wire_length <= hop.mtu.into()
     }
 
+    /// Changes with what netfilter can alter but for the tuple: the class, or by a SYN proxy or a
+    /// protocol's helper, TCP's numbers.
+    pub fn fingerprint(&self) -> u32 {
+        let Segment {
+            sequence,
+            acknowledgment,
+            ..
+        } = self.segment;
+        sequence ^ acknowledgment.rotate_left(16) ^ u32::from(self.ip.class)
+    }
+
     /// Whether it is a plain one that neither opens nor ends a connection.
     pub fn is_ordinary(&self) -> bool {
         let telling = Control::SYN | Control::FIN | Control::RST;

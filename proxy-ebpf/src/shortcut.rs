@@ -5,7 +5,8 @@
 //! direction whose packets no longer come out stays on the slow path.
 
 use proxy_common::{
-    flow::{Direction, Flow, Mode, Standing},
+    flow::{Control, Direction, Flow, Mode, Standing},
+    net::Protocol,
     node::{DeviceRole, FastPath},
     service::ServiceId,
 };
@@ -23,8 +24,10 @@ use crate::{
     skb::Skb,
 };
 
-/// Finding a hop costs more than a short exchange would gain from it.
-const PASSED_BEFORE_PROMOTION: u8 = 2;
+/// Most UDP flows are one query and its answer, for which finding a hop is wasted.
+const DATAGRAMS_BEFORE_PROMOTION: u8 = 2;
+/// Below the least path MTU that Linux accepts.
+const FITS_ANY_ROUTE: u16 = 512;
 
 /// At ingress. Gives `None` for a packet that must take the stack. That answers an expired or
 /// oversized one before any firewall rule could drop it as part of no known connection.
@@ -39,10 +42,11 @@ pub fn take(skb: Skb, cx: &mut Context, flow: &mut Flow, direction: Direction) -
             }
             exit = Exit::Neighbour;
         }
-    } else if !is_no_news_to_conntrack(cx, flow) {
-        return None;
     } else if !is_ready || cx.packet.wire_length > flow.leg(direction).hop.mtu.into() {
         see_go_in(skb, cx, flow, direction);
+        return None;
+    } else if !cx.packet.is_ordinary() || !flow.is_in_midstream(cx.key.protocol) {
+        // Conntrack must see a connection open and close, and all that it would reassemble.
         return None;
     }
     if is_ready {
@@ -52,35 +56,46 @@ pub fn take(skb: Skb, cx: &mut Context, flow: &mut Flow, direction: Direction) -
     cx.packet.fits(&cx.hop).then_some(exit)
 }
 
-/// Conntrack must see a connection open and close, and all that it would reassemble.
-#[inline(always)]
-fn is_no_news_to_conntrack(cx: &Context, flow: &Flow) -> bool {
-    cx.packet.is_ordinary() && flow.is_in_midstream(cx.key.protocol)
-}
-
 #[inline(always)]
 fn see_go_in(skb: Skb, cx: &Context, flow: &mut Flow, direction: Direction) {
-    if flow.service == ServiceId::NONE || !cx.settings.promotes(cx.key.protocol) {
+    let (packet, is_udp) = (&cx.packet, cx.key.protocol == Protocol::UDP);
+    let is_closing = packet
+        .segment
+        .control
+        .intersects(Control::FIN | Control::RST);
+    if flow.service == ServiceId::NONE
+        || !cx.settings.promotes(cx.key.protocol)
+        || packet.kind != Kind::Transport
+        || !packet.is_plain()
+        || packet.segment.opens()
+        || is_closing
+    {
         return;
     }
     let leg = flow.leg(direction);
-    match leg.hop.standing {
-        Standing::UNKNOWN if leg.passed < PASSED_BEFORE_PROMOTION => leg.passed += 1,
-        standing if standing == Standing::UNKNOWN || leg.hop.is_ready_from(skb.device()) => {
-            leg.hop.standing = Standing::AWAITED;
-            leg.hop.from = skb.device();
-            leg.hop.class = cx.packet.ip.class;
-        }
+    if is_udp && leg.passed < DATAGRAMS_BEFORE_PROMOTION {
+        leg.passed += 1;
+    } else if leg.hop.standing == Standing::UNKNOWN
+        || leg.hop.standing != Standing::BARRED && leg.hop.from == skb.device()
+    {
+        leg.hop.standing = Standing::AWAITED;
+        leg.hop.from = skb.device();
+        leg.hop.mark = packet.fingerprint();
+    } else if leg.hop.standing == Standing::AWAITED {
         // One of the two is forged, and must not get the hop that the other earns.
-        Standing::AWAITED if leg.hop.from != skb.device() => leg.hop.standing = Standing::BARRED,
-        _ => {}
+        leg.hop.standing = Standing::BARRED;
     }
 }
 
 /// At egress, for a packet that still has the tuple that it went into netfilter with.
 #[inline(always)]
 pub fn see_come_out(skb: Skb, cx: &mut Context, flow: &mut Flow, direction: Direction) {
-    if flow.leg(direction).hop.standing == Standing::AWAITED && cx.packet.is_ordinary() {
+    let hop = &flow.leg(direction).hop;
+    if hop.standing == Standing::AWAITED
+        && hop.mark == cx.packet.fingerprint()
+        && cx.packet.kind == Kind::Transport
+        && cx.packet.is_plain()
+    {
         promote(skb, cx, flow, direction);
     }
 }
@@ -88,10 +103,9 @@ pub fn see_come_out(skb: Skb, cx: &mut Context, flow: &mut Flow, direction: Dire
 global!(
     fn promote(skb: Skb, cx: &mut Context, flow: &mut Flow, direction: Direction) {
         let hop = &mut flow.leg(direction).hop;
-        let (from, class) = (hop.from, hop.class);
+        let from = hop.from;
         cx.translated = cx.packet.tuple;
         let is_repeatable = skb.came_in_by() == routed_as(from)
-            && class == cx.packet.ip.class
             && !role_of_device(from).contains(DeviceRole::GUARDED_IN)
             && route::find_hop(skb, cx, from)
             && cx.hop.standing.is_ready()
@@ -102,7 +116,8 @@ global!(
                 }) == Some(true));
         if is_repeatable && hop.standing == Standing::AWAITED {
             // Only the stack knows every route's MTU. A longer packet earns the hop anew.
-            cx.hop.mtu = cx.packet.wire_length.try_into().unwrap_or(u16::MAX);
+            let length = u16::try_from(cx.packet.wire_length).unwrap_or(u16::MAX);
+            cx.hop.mtu = length.max(FITS_ANY_ROUTE);
             cx.hop.mark = skb.mark();
             cx.hop.priority = skb.priority();
             route::publish(&cx.hop, hop);

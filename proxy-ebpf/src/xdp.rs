@@ -19,7 +19,7 @@ use proxy_common::{
 
 use crate::{
     claims,
-    context::Context,
+    context::{self, Context},
     frame::{Change, Frame, field},
     headers::{Ethernet, Header as _, same_mac},
     maps::{FLOWS, count},
@@ -46,6 +46,7 @@ pub fn shortcut(frame: Xdp, cx: &mut Context) -> Option<u32> {
     } else {
         (claims::owner(&packet.tuple, &mut cx.key)?, Direction::Reply)
     };
+    cx.now = context::now();
     let device = frame.device();
     let may_skip_conntrack = flow.mode.intersects(Mode::SHORTCUT | Mode::RELAYED)
         || flow.is_in_midstream(packet.tuple.protocol);
