@@ -130,7 +130,8 @@ fn send(skb: Skb, cx: &Context, exit: Exit, hook: Hook) -> Option<i32> {
     ensure_ethernet(skb, cx)?;
     skb.tag(Tag::Translated);
     Some(match (exit, hook) {
-        (Exit::Hop | Exit::WrappedByHop, _) => {
+        // An IPIP device finds the far end in the packet's route, which only the last arm gives it.
+        (Exit::Hop | Exit::WrappedByHop, _) if has_link_address(cx) => {
             skb.with(0, |header: &mut Ethernet| header.set_macs(cx.hop.macs))?;
             skb::send(cx.hop.to)
         }
@@ -164,6 +165,12 @@ global!(
         skb::send(skb.device())
     }
 );
+
+#[inline(always)]
+fn has_link_address(cx: &Context) -> bool {
+    let [_, _, _, a, b, c] = cx.hop.macs;
+    a | b | c != 0
+}
 
 /// Every redirect but a plain one to a device of the same kind needs the header.
 #[inline(always)]
