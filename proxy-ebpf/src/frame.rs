@@ -32,6 +32,13 @@ pub trait Frame: Copy {
     /// Counts the parts out of reach too.
     fn is_as_long_as(self, length: u16) -> bool;
 
+    /// Whether this is several SCTP packets behind one set of headers. Their chunks are out of
+    /// reach and must stay so: pulling would move the borders between the packets.
+    #[inline(always)]
+    fn is_a_bundle(self) -> bool {
+        false
+    }
+
     /// Mends the transport checksum at `offset`. With `is_udp`, 0 there means that it has none.
     fn mend_checksum(self, offset: u16, change: Change, is_udp: bool) -> Option<()>;
 

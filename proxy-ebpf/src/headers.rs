@@ -162,7 +162,6 @@ pub struct Udp {
     pub checksum: u16,
 }
 
-/// The common header, and the start of the first chunk.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Sctp {
@@ -170,8 +169,14 @@ pub struct Sctp {
     pub tag: Be32,
     /// Little-endian, unlike all else.
     pub crc: [u16; 2],
-    pub chunk_type: u8,
-    pub chunk_rest: [u8; 3],
+}
+
+/// The start of an SCTP chunk.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Chunk {
+    pub kind: u8,
+    pub rest: [u8; 3],
 }
 
 /// ICMP and ICMPv6 alike.

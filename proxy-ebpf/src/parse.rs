@@ -11,8 +11,8 @@ use crate::{
     frame::{Frame, LAST_OFFSET},
     global::global,
     headers::{
-        Be16, Ethernet, Extension, Header as _, ICMP, ICMPV6, Icmp, Ipv4, Ipv6, Ports, Sctp, Tcp,
-        Udp, join, v6_address,
+        Be16, Chunk, Ethernet, Extension, Header as _, ICMP, ICMPV6, Icmp, Ipv4, Ipv6, Ports, Sctp,
+        Tcp, Udp, join, v6_address,
     },
     skb::Skb,
 };
@@ -182,7 +182,13 @@ global!(
 fn note_segments(skb: Skb, packet: &mut Packet) {
     if skb.segment_size() != 0 {
         let headers = packet.ip.header_length() + packet.transport_header_length;
-        packet.wire_length = u32::from(headers) + skb.segment_size();
+        // A bundle does not tell. If its packets are too big, the first is sent again on its own.
+        let payload = if skb.is_a_bundle() {
+            0
+        } else {
+            skb.segment_size()
+        };
+        packet.wire_length = u32::from(headers) + payload;
     }
 }
 
@@ -336,9 +342,13 @@ fn read_transport<F: Frame>(frame: F, offset: u16, packet: &mut Packet) -> Optio
             Some(u16::from(tcp.data_offset >> 4) * 4).filter(|&length| length >= Tcp::LENGTH)
         })??,
         Protocol::UDP => frame.with(offset, |_: &mut Udp| Udp::LENGTH)?,
-        _ => frame.with(offset, |sctp: &mut Sctp| {
-            segment.control = chunk_as_control(sctp.chunk_type);
-            Sctp::LENGTH
+        _ if frame.is_a_bundle() => {
+            segment.control = Control::ACK;
+            frame.with(offset, |_: &mut Sctp| Sctp::LENGTH)?
+        }
+        _ => frame.with(offset + Sctp::LENGTH, |chunk: &mut Chunk| {
+            segment.control = chunk_as_control(chunk.kind);
+            Sctp::LENGTH + Chunk::LENGTH
         })?,
     };
     if header_length > packet.ip.payload_length() {

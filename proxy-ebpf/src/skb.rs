@@ -304,6 +304,12 @@ pub fn receive(device: u32) -> i32 {
 
 impl Frame for Skb {
     #[inline(always)]
+    fn is_a_bundle(self) -> bool {
+        const GSO_BY_FRAGS: u32 = 0xffff;
+        self.segment_size() == GSO_BY_FRAGS
+    }
+
+    #[inline(always)]
     fn bounds(self) -> (usize, usize) {
         (field!(self.data) as usize, field!(self.data_end) as usize)
     }
