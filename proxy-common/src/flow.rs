@@ -100,7 +100,8 @@ pub struct Hop {
     pub priority: u32,
     pub mtu: u16,
     pub standing: Standing,
-    pub padding: u8,
+    /// Not 0 if the destination is the other end of a veth, with nothing on the way.
+    pub is_to_peer: u8,
 }
 
 impl Hop {

@@ -113,6 +113,8 @@ flags! {
         const GUARDED_IN = 1 << 2;
         /// The same for what goes out. TC's shortcut passes that, but XDP's would not.
         const GUARDED_OUT = 1 << 3;
+        /// A veth whose other end is in another namespace.
+        const HAS_PEER = 1 << 4;
     }
 }
 

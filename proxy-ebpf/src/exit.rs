@@ -127,6 +127,12 @@ fn send(skb: Skb, cx: &Context, exit: Exit, hook: Hook) -> Option<i32> {
         }
         return Some(NEXT);
     }
+    if (exit, hook) == (Exit::Hop, Hook::Ingress) && may_skip_the_veth(skb, cx) {
+        skb.with(0, |header: &mut Ethernet| header.set_macs(cx.hop.macs))?;
+        // The veth would have wiped it.
+        skb.set_mark(0);
+        return Some(skb::hand_to_peer(cx.hop.to));
+    }
     ensure_ethernet(skb, cx)?;
     skb.tag(Tag::Translated);
     Some(match (exit, hook) {
@@ -165,6 +171,12 @@ global!(
         skb::send(skb.device())
     }
 );
+
+/// The peer takes the packet as this device did, and does not read its link header anew.
+#[inline(always)]
+fn may_skip_the_veth(skb: Skb, cx: &Context) -> bool {
+    cx.hop.is_to_peer != 0 && cx.packet.ip.offset != 0 && skb.is_for_this_device()
+}
 
 #[inline(always)]
 fn has_link_address(cx: &Context) -> bool {

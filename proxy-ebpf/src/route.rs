@@ -55,6 +55,13 @@ enum Answer {
 }
 
 impl Query {
+    /// Whether the answer's next hop is `address`.
+    #[inline(always)]
+    fn is_to(&self, address: &Address) -> bool {
+        let [v4, ..] = self.destination;
+        *address == Address::from_v4(v4) || *address == cast(self.destination)
+    }
+
     #[inline(always)]
     fn ask(&mut self, skb: Skb, tuple: &Tuple, from: u32, length: u16) -> Answer {
         const AF_INET: u8 = 2;
@@ -109,10 +116,12 @@ global!(
         let answer = query.ask(skb, tuple, routed_as(from), 1);
         hop.to = query.device;
         hop.macs = cast([query.next_hop_mac, query.source_mac]);
+        let role = role_of_device(hop.to);
+        let is_guarded = role.contains(DeviceRole::GUARDED_OUT);
+        let is_on_link = query.is_to(&tuple.destination);
+        hop.is_to_peer = (role.contains(DeviceRole::HAS_PEER) && is_on_link && !is_guarded).into();
         hop.standing = match answer {
-            Answer::Resolved if role_of_device(hop.to).contains(DeviceRole::GUARDED_OUT) => {
-                Standing::READY
-            }
+            Answer::Resolved if is_guarded => Standing::READY,
             Answer::Resolved => Standing::READY_FOR_XDP,
             _ => Standing::UNKNOWN,
         };

@@ -293,6 +293,11 @@ pub fn send(device: u32) -> i32 {
     verdict(helper!(bpf_redirect(device, 0)))
 }
 
+/// At ingress: has the other end of a veth receive the packet at once, with no queue between.
+pub fn hand_to_peer(device: u32) -> i32 {
+    verdict(helper!(bpf_redirect_peer(device, 0)))
+}
+
 /// Sends by way of the kernel's neighbour table, which resolves the next hop if it must.
 pub fn send_to_neighbour(device: u32) -> i32 {
     verdict(helper!(bpf_redirect_neigh(device, ptr::null_mut(), 0, 0)))

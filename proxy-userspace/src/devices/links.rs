@@ -31,6 +31,8 @@ pub struct Link {
     pub layer: LinkLayerType,
     pub kind: Option<InfoKind>,
     pub master: Option<u32>,
+    /// Whether it is tied to a device in another namespace.
+    pub leads_elsewhere: bool,
     pub mac: [u8; 6],
     pub mtu: u32,
     /// In the order of their arrival.
@@ -228,11 +230,13 @@ impl Watcher {
         let link = self.network.links.entry(message.header.index).or_default();
         link.layer = message.header.link_layer_type;
         link.master = None;
+        link.leads_elsewhere = false;
         for attribute in message.attributes {
             match attribute {
                 LinkAttribute::IfName(name) => link.name = name,
                 LinkAttribute::Controller(master) => link.master = Some(master),
                 LinkAttribute::Address(mac) => link.mac = mac.try_into().unwrap_or_default(),
+                LinkAttribute::LinkNetNsId(_) => link.leads_elsewhere = true,
                 LinkAttribute::Mtu(mtu) => link.mtu = mtu,
                 LinkAttribute::LinkInfo(infos) => {
                     link.kind = infos.into_iter().find_map(|info| match info {

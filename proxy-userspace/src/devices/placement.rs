@@ -104,6 +104,8 @@ pub fn device(network: &Network, index: u32, link: &Link, pod_detection: &PodDet
     let mut role = DeviceRole::empty();
     role.set(DeviceRole::BRIDGE_PORT, bridge.is_some());
     role.set(DeviceRole::FACES_PODS, faces_pods);
+    let is_veth = link.kind == Some(InfoKind::Veth);
+    role.set(DeviceRole::HAS_PEER, is_veth && link.leads_elsewhere);
     Device {
         ipv4: source(network, routed, IpAddr::is_ipv4),
         ipv6: source(network, routed, IpAddr::is_ipv6),
