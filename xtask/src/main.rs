@@ -50,7 +50,7 @@ enum Task {
     /// Measure Sluice beside kube-proxy (needs root)
     #[command(disable_help_flag = true)]
     Bench {
-        /// Options for the benchmark; `--help` lists them
+        /// `control`, `sweep` or `node` for those benchmarks, and options; `--help` lists them
         #[arg(allow_hyphen_values = true)]
         options: Vec<String>,
     },
@@ -65,7 +65,7 @@ fn main() -> ExitCode {
         Task::Test(selection) => test::run(&selection),
         Task::Lint => tasks::lint(),
         Task::Demo { keep } => tasks::run_in_lab("demo", keep.then_some("--keep")),
-        Task::Bench { options } => tasks::run_in_lab("bench", options),
+        Task::Bench { options } => tasks::bench(&options),
     };
     if let Err(error) = result {
         eprintln!("error: {error:#}");

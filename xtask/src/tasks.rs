@@ -49,6 +49,16 @@ pub fn lint() -> Result<()> {
         .run()
 }
 
+/// The datapath's benchmark, unless the first word names another.
+pub fn bench(words: &[String]) -> Result<()> {
+    match words {
+        [name, options @ ..] if ["control", "node", "sweep"].contains(&name.as_str()) => {
+            run_in_lab(&format!("bench-{name}"), options)
+        }
+        options => run_in_lab("bench", options),
+    }
+}
+
 /// Runs one of the lab's programs.
 pub fn run_in_lab(program: &str, args: impl IntoIterator<Item: AsRef<OsStr>>) -> Result<()> {
     setup::for_the_lab()?;

@@ -20,7 +20,7 @@ use clap::{Parser, ValueEnum, value_parser};
 
 use self::{race::Race, report::Verdict};
 
-/// Measures Sluice's datapath beside kube-proxy. `sweep` and `control` measure the agent.
+/// Measures Sluice's datapath beside kube-proxy. `control`, `sweep` and `node` measure the agent.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench")]
 struct Options {
