@@ -227,7 +227,7 @@ fn forged_source_gains_nothing(lab: &Lab) -> Result<()> {
 
     let client = echo::client(lab, &pod)?;
     let source = SocketAddr::new(pod.address(lab.family), client.local_addr()?.port());
-    let forged = forger.enter(|| {
+    let socket = forger.enter(|| {
         let socket = Socket::new(Domain::for_address(source), Type::DGRAM, None)?;
         socket.set_ip_transparent_v4(true)?;
         socket.bind(&source.into())?;
@@ -241,7 +241,7 @@ fn forged_source_gains_nothing(lab: &Lab) -> Result<()> {
             lab.settle()?;
         }
         if round > 5 {
-            forged.send_to(b"forged", &to.into())?;
+            socket.send_to(b"forged", &to.into())?;
         }
         echo.trip(&client, to, 1)?;
     }

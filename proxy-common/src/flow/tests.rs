@@ -110,6 +110,6 @@ proptest! {
         let port = |attempt: u16| flow.candidate_port(attempt.into(), PortRange { first, last });
         let mut ports: Vec<_> = (0..=more).map(port).collect();
         ports.sort_unstable();
-        prop_assert_eq!(ports, Vec::from_iter(first..=last));
+        prop_assert_eq!(ports, (first..=last).collect::<Vec<_>>());
     }
 }
