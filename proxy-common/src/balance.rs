@@ -56,6 +56,11 @@ pub fn hash_of_client(key: &Tuple) -> u64 {
     hash(&key.source, ports)
 }
 
+/// Under affinity, so that the nodes agree on all of a client's flows.
+pub fn hash_of_sticky_client(key: &Tuple) -> u64 {
+    hash(&key.source, 0)
+}
+
 /// The same on every node and in every version.
 pub fn hash_of_backend(backend: &Socket) -> u64 {
     hash(&backend.address, backend.port.into())

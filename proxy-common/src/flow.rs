@@ -360,6 +360,8 @@ impl Flow {
         let (forward, reply) = (self.forward.sent, self.reply.sent);
         let answered = match protocol {
             Protocol::UDP => reply.contains(Sent::ANYTHING),
+            // The programs check none of its numbers, so they take the backend's word.
+            Protocol::SCTP => reply.contains(Sent::ACK),
             _ => forward.contains(Sent::ACK),
         };
         if (forward | reply).contains(Sent::RST) || (forward & reply).contains(Sent::FIN) {
@@ -397,6 +399,8 @@ impl Flow {
         let is_stream = now.since(self.opened_at) > idle + STREAM_AFTER;
         let timeout = match (protocol, self.phase(protocol)) {
             (Protocol::UDP, Phase::Open) if is_stream => timeouts.udp_stream,
+            // The replies that would make it a stream go unseen.
+            (Protocol::UDP, _) if self.mode.contains(Mode::RELAYED) => timeouts.udp_stream,
             (Protocol::UDP, _) => timeouts.udp,
             (_, Phase::Opening) => timeouts.opening,
             (_, Phase::Open) => timeouts.established,

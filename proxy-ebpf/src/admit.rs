@@ -17,6 +17,7 @@ use crate::{
     headers::{Ethernet, same_mac},
     maps::{FLOWS, Find as _, TARGETS, role_of},
     parse::{Kind, Part},
+    relay,
     route::{self, routed_as},
     skb::Skb,
 };
@@ -43,7 +44,14 @@ global!(
                 } else {
                     frontend.treatment(client)
                 };
-                let may_join = || !cx.was_wrapped && balance::is_stateless(frontend, treatment);
+                if cx.was_wrapped && !relay::names_a_backend_here(cx, frontend) {
+                    return Err(Exit::Stop(Counter::BadRelay));
+                }
+                let may_join = || {
+                    !cx.was_wrapped
+                        && cx.settings.is_taking_over == 0
+                        && balance::is_stateless(frontend, treatment)
+                };
                 if !cx.packet.can_open() && !may_join() {
                     return Err(stray(skb, cx));
                 }

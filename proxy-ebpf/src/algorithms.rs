@@ -3,7 +3,7 @@
 use core::hint::black_box;
 
 use proxy_common::{
-    balance::{Algorithm, MaglevPage, hash_of_client},
+    balance::{Algorithm, MaglevPage, hash_of_client, hash_of_sticky_client},
     counter::Counter,
     flow::{Flow, Mode},
     net::Tuple,
@@ -68,7 +68,13 @@ global!(
         let number = match service.algorithm {
             Algorithm::ROUND_ROBIN => next_turn(&set, takes_turn),
             Algorithm::LEAST_CONNECTIONS => Some(least_loaded(&set)),
-            Algorithm::MAGLEV => by_hash(&set, key),
+            Algorithm::MAGLEV => by_hash(
+                &set,
+                match service.affinity {
+                    0 => hash_of_client(key),
+                    _ => hash_of_sticky_client(key),
+                },
+            ),
             _ => Some(random()),
         };
         let backend = number.and_then(|number| BACKENDS.find(&set.slot(number)));
@@ -110,8 +116,8 @@ fn least_loaded(set: &Set) -> u32 {
 }
 
 #[inline(always)]
-fn by_hash(set: &Set, key: &Tuple) -> Option<u32> {
-    let position = usize::try_from(hash_of_client(key) % u64::from(MaglevPage::TABLE)).ok()?;
+fn by_hash(set: &Set, hash: u64) -> Option<u32> {
+    let position = usize::try_from(hash % u64::from(MaglevPage::TABLE)).ok()?;
     let first_page = u32::from(set.is_local) * MaglevPage::PER_TABLE;
     let page = MAGLEV.find(&Slot {
         index: first_page + u32::try_from(position / MaglevPage::LENGTH).ok()?,

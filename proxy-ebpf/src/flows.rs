@@ -5,7 +5,7 @@ use proxy_common::{
     flow::{Direction, Flow, Mode, Phase},
     net::Protocol,
     node::LOOPBACK,
-    service::ServiceId,
+    service::{ServiceId, Treatment},
     watch::Happening,
 };
 
@@ -13,8 +13,8 @@ use crate::{
     algorithms, balance, claims,
     context::Context,
     debug,
-    global::global,
-    maps::{FLOWS, count},
+    global::{global, on_stack},
+    maps::{FLOWS, Find as _, NODES, count},
     parse::Kind,
     route::routed_as,
     watch,
@@ -106,7 +106,11 @@ fn leads_to_a_serving_backend(cx: &Context, flow: &mut Flow) -> bool {
         return flow.service == ServiceId::NONE;
     };
     let state = balance::state_of(frontend.service, &flow.backend(&cx.key));
-    let serves = state.keeps_flows();
+    // A node that has left takes no wrappers, and none takes a new connection's unless asked to.
+    let is_relayed_in_vain = flow.mode.contains(Mode::RELAYED)
+        && (NODES.find(&on_stack(&flow.outer_source)).is_none()
+            || cx.packet.segment.opens() && !frontend.outside.contains(Treatment::DIRECT_RETURN));
+    let serves = state.keeps_flows() && !is_relayed_in_vain;
     // A Service that was deleted and made again has another ID.
     if serves && flow.service != ServiceId::NONE {
         flow.service = frontend.service;

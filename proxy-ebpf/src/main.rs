@@ -116,7 +116,8 @@ fn on_ingress(skb: Skb, link_header: u16) -> Option<i32> {
 
 #[inline(always)]
 fn on_egress(skb: Skb, link_header: u16) -> Option<i32> {
-    if skb.take_tag(Tag::Translated) {
+    // It stays, for the hook of a device that this one is stacked on.
+    if skb.has_tag(Tag::Translated) {
         return None;
     }
     let cx = Context::take()?;

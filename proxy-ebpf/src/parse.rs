@@ -366,10 +366,13 @@ fn read_transport<F: Frame>(frame: F, offset: u16, packet: &mut Packet) -> Optio
 #[inline(always)]
 fn chunk_as_control(chunk_type: u8) -> Control {
     const INIT: u8 = 1;
+    const INIT_ACK: u8 = 2;
     const ABORT: u8 = 6;
     const SHUTDOWN_COMPLETE: u8 = 14;
     match chunk_type {
         INIT => Control::SYN,
+        // Anybody gets this one. What follows it shows that the client has returned its cookie.
+        INIT_ACK => Control::empty(),
         ABORT | SHUTDOWN_COMPLETE => Control::RST,
         _ => Control::ACK,
     }

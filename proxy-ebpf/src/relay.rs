@@ -11,7 +11,7 @@ use proxy_common::{
     counter::Counter,
     flow::{Direction, Flow, Mode},
     node::{AddressRole, LOOPBACK},
-    service::{EndpointState, Treatment},
+    service::{EndpointState, Frontend, Treatment},
 };
 
 use crate::{
@@ -134,9 +134,7 @@ global!(
         let backend = cx.label.backend(cx.key.protocol);
         let frontend = balance::frontend(&cx.key.to(), false)
             .filter(|frontend| frontend.outside.contains(Treatment::DIRECT_RETURN));
-        let is_here = frontend.is_some_and(|frontend| {
-            balance::state_of(frontend.service, &backend).contains(EndpointState::ON_THIS_NODE)
-        });
+        let is_here = frontend.is_some_and(|frontend| names_a_backend_here(cx, frontend));
         let Some(flow) = FLOWS.find(&cx.key) else {
             return is_here;
         };
@@ -153,6 +151,12 @@ global!(
         starts_over
     }
 );
+
+#[inline(always)]
+pub fn names_a_backend_here(cx: &Context, frontend: &Frontend) -> bool {
+    let backend = cx.label.backend(cx.packet.tuple.protocol);
+    balance::state_of(frontend.service, &backend).contains(EndpointState::ON_THIS_NODE)
+}
 
 /// If so, the context's draft is the flow as it will be after this packet.
 #[inline(always)]

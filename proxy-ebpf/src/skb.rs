@@ -29,7 +29,7 @@ const PACKET_OTHERHOST: u32 = 3;
 #[derive(Clone, Copy)]
 #[repr(u32)]
 pub enum Tag {
-    /// The next egress hook has nothing left to do.
+    /// Egress hooks have nothing left to do.
     Translated = 1,
     /// The loopback device's ingress hook is to hand this to the host.
     ForHost = 2,
@@ -153,9 +153,13 @@ impl Skb {
         self.write_tag(TAGGED, tag as u32);
     }
 
+    pub fn has_tag(self, tag: Tag) -> bool {
+        field!(self.cb[0]) == TAGGED && field!(self.cb[1]) == tag as u32
+    }
+
     /// Removes `tag`, and says whether the packet had it.
     pub fn take_tag(self, tag: Tag) -> bool {
-        let tagged = field!(self.cb[0]) == TAGGED && field!(self.cb[1]) == tag as u32;
+        let tagged = self.has_tag(tag);
         if tagged {
             self.write_tag(0, 0);
         }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context as _, Result};
+use anyhow::Result;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
@@ -15,10 +15,8 @@ use crate::{
 };
 
 pub fn run() -> Result<()> {
-    if !Path::new(pins::ROOT)
-        .try_exists()
-        .with_context(|| format!("reading {}", pins::ROOT))?
-    {
+    // Filters and rules outlast the pins' folder, so only this says that no agent has ever run.
+    if !pins::has_bpffs() {
         return Ok(());
     }
     let _lock = Lock::acquire()?;

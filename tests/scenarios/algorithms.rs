@@ -157,6 +157,23 @@ fn maglev_picks_alike_on_every_node(lab: &Lab) -> Result<()> {
     let on_second = picks(1)?;
     ensure!(on_first == on_second, "{on_first:?}, and {on_second:?}");
     ensure!(BTreeSet::from_iter(&on_first).len() == 3, "{on_first:?}");
+
+    // Each node remembers only its own picks, so they must agree from the start.
+    for name in ["one", "two", "three", "four"] {
+        let sticky = lab
+            .service(name)
+            .exposed()
+            .with("sessionAffinity", "ClientIP");
+        let sticky = lab.publish(backed_by(sticky.annotated(ALGORITHM, "maglev"), &backends))?;
+        let pick = |node| {
+            lab.outside_client
+                .ask(Protocol::Udp, sticky.at(Frontend::NodePort(node)))
+        };
+        ensure!(
+            pick(0)?.backend == pick(1)?.backend,
+            "with affinity, they differ"
+        );
+    }
     Ok(())
 }
 

@@ -164,7 +164,7 @@ fn errors_reach_the_backend_across_subnets(lab: &Lab) -> Result<()> {
 }
 
 fn maglev_connection_survives_a_move_and_the_first_nodes_loss(lab: &Lab) -> Result<()> {
-    let (a, b) = (lab.add_pod("a", 1)?, lab.add_pod("b", 1)?);
+    let (a, b) = (lab.add_pod("a", 0)?, lab.add_pod("b", 1)?);
     let web = direct(lab, &a).backends(&[&a, &b]);
     let (_, to) = published(lab, web.annotated("sluice/algorithm", "maglev"))?;
     let route_by = |node: usize| {
@@ -177,7 +177,7 @@ fn maglev_connection_survives_a_move_and_the_first_nodes_loss(lab: &Lab) -> Resu
             let mut connection = lab.outside_client.connect(to)?;
             Ok((connection.ask()?, connection))
         };
-        (0..8).map(open).collect()
+        (0..24).map(open).collect()
     };
     let all_go_on = |held: &mut [(Outcome, lab::Connection)]| {
         held.iter_mut()
@@ -189,6 +189,7 @@ fn maglev_connection_survives_a_move_and_the_first_nodes_loss(lab: &Lab) -> Resu
     route_by(0)?;
     all_go_on(&mut held).context("by a node that has never seen them")?;
     held.extend(open()?);
+    held.retain(|(before, _)| before.clone().answered_by(&b).is_ok());
 
     let port = lab.router.port(lab.node(0));
     lab.router.ip(&format!("link set {port} nomaster"))?;

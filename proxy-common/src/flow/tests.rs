@@ -113,3 +113,20 @@ proptest! {
         prop_assert_eq!(ports, (first..=last).collect::<Vec<_>>());
     }
 }
+
+#[test]
+fn an_association_is_open_only_once_the_backend_has_taken_its_cookie() {
+    let (mut flow, now) = (Flow::default(), Instant::default());
+    let mut after = |direction, control| {
+        let segment = Segment {
+            control,
+            ..Segment::default()
+        };
+        flow.observe(direction, &segment, now);
+        flow.phase(Protocol::SCTP)
+    };
+    after(Direction::Forward, Control::SYN);
+    after(Direction::Reply, Control::empty());
+    assert_eq!(after(Direction::Forward, Control::ACK), Phase::Opening);
+    assert_eq!(after(Direction::Reply, Control::ACK), Phase::Open);
+}

@@ -1,6 +1,8 @@
 //! Starts whichever source of objects the configuration names.
 
-use anyhow::Result;
+use std::mem;
+
+use anyhow::{Context as _, Result};
 use prometheus_client::registry::Registry;
 use tokio::sync::{mpsc, watch};
 
@@ -9,7 +11,7 @@ use crate::{
     config::Source,
     events::{self, Events},
     metrics::api::ApiMetrics,
-    model::cluster::Change,
+    model::cluster::{Change, Cluster, Listing, Progress},
     plan::surroundings::Rules,
     source::{
         api::{self, Servers},
@@ -21,9 +23,41 @@ use crate::{
 const CHANGES_IN_FLIGHT: usize = 1024;
 
 pub struct Feed {
-    pub changes: mpsc::Receiver<Change>,
+    pub lists: Lists,
     /// Whether all Nodes are to be watched.
     pub wants_peers: watch::Sender<bool>,
+}
+
+/// The first lists, as far as they have come.
+pub struct Lists {
+    progress: Progress,
+    changes: mpsc::Receiver<Change>,
+}
+
+impl Lists {
+    /// Takes in what has come, without waiting.
+    pub fn are_complete(&mut self) -> bool {
+        while let Progress::Listing(listing) = &mut self.progress {
+            let Ok(change) = self.changes.try_recv() else {
+                return false;
+            };
+            self.progress = mem::take(listing).apply(change);
+        }
+        true
+    }
+
+    /// Gives the cluster, and the changes that follow.
+    pub async fn complete(mut self) -> Result<(Cluster, mpsc::Receiver<Change>)> {
+        loop {
+            self.progress = match self.progress {
+                Progress::Complete(cluster) => return Ok((cluster, self.changes)),
+                Progress::Listing(listing) => {
+                    let change = self.changes.recv().await;
+                    listing.apply(change.context("the source of objects has ended")?)
+                }
+            };
+        }
+    }
 }
 
 pub async fn start(
@@ -55,9 +89,9 @@ pub async fn start(
             })?);
         }
     }
-    let feed = Feed {
+    let lists = Lists {
+        progress: Progress::Listing(Listing::default()),
         changes: changes_out,
-        wants_peers,
     };
-    Ok((feed, events))
+    Ok((Feed { lists, wants_peers }, events))
 }

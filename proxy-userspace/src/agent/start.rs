@@ -74,10 +74,10 @@ impl Candidate {
         })
     }
 
-    /// An agent that cannot reach the API server must not displace one that can.
+    /// An agent that cannot list the objects must not displace one that can.
     pub fn has_heard_from_source(&mut self) -> Result<bool> {
         self.parts.try_join_next().transpose()?.transpose()?;
-        Ok(!self.feed.changes.is_empty())
+        Ok(self.feed.lists.are_complete())
     }
 
     /// While it `is_relief` for another agent, that one answers on the ports until the first sync.

@@ -11,9 +11,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context as _, Result, bail};
+use anyhow::{Result, bail};
 use jiff::Timestamp;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::watch;
 use tracing::{debug, error, info};
 
 use self::audit::Auditor;
@@ -23,10 +23,7 @@ use crate::{
     health::{Health, node_ports::Checks},
     kernel::maps::Maps,
     metrics::sync::{Scope, SyncMetrics},
-    model::{
-        cluster::{Change, Cluster, Listing, Progress},
-        node::Node,
-    },
+    model::{cluster::Cluster, node::Node},
     plan::surroundings::{Rules, Surroundings},
     reconcile::{Reconciler, Report},
 };
@@ -48,24 +45,22 @@ pub struct Audience {
     pub checks: watch::Sender<Checks>,
     pub metrics: SyncMetrics,
     pub events: Events,
-    /// Is signalled after the first sync, and after each that wrote something.
+    /// Is signalled after the first sync that wrote all it had to, since kube-proxy's rules go
+    /// then, and after each later one that wrote something.
     pub synced: watch::Sender<()>,
 }
 
 pub async fn run(mut inputs: Inputs, maps: Arc<Maps>, mut audience: Audience) -> Result<()> {
-    let Feed {
-        mut changes,
-        wants_peers,
-    } = inputs.changes;
+    let Feed { lists, wants_peers } = inputs.changes;
     let mut reconciler = Reconciler::adopt((&*maps).into())?;
-    let mut cluster = listed(&mut changes).await?;
+    let (mut cluster, mut changes) = lists.complete().await?;
     check_independence(&inputs.rules, &cluster)?;
     let mut auditor = Auditor::new(inputs.period);
     let mut node = Node::default();
     let mut local = LocalServices::default();
     let mut touched: BTreeSet<_> = cluster.service_names().cloned().collect();
     let mut scope = Scope::Full;
-    let mut failures = Vec::new();
+    let (mut failures, mut has_succeeded) = (Vec::new(), false);
     let mut burst = Vec::new();
     audience.metrics.queue(cluster.tally());
     loop {
@@ -98,7 +93,9 @@ pub async fn run(mut inputs: Inputs, maps: Arc<Maps>, mut audience: Audience) ->
             maps.new_epoch()?;
             debug!("wrote {} map entries", report.written);
         }
-        if scope == Scope::Full || report.written > 0 {
+        let is_first_success = !has_succeeded && report.failures.is_empty();
+        has_succeeded |= is_first_success;
+        if is_first_success || has_succeeded && report.written > 0 {
             audience.synced.send_replace(());
         }
         if has_news || report.written > 0 {
@@ -180,15 +177,4 @@ fn check_independence(rules: &Rules, cluster: &Cluster) -> Result<()> {
         }
     }
     Ok(())
-}
-
-async fn listed(changes: &mut mpsc::Receiver<Change>) -> Result<Cluster> {
-    let mut listing = Listing::default();
-    loop {
-        let change = changes.recv().await;
-        match listing.apply(change.context("the source of objects has ended")?) {
-            Progress::Listing(partial) => listing = partial,
-            Progress::Complete(cluster) => return Ok(cluster),
-        }
-    }
 }

@@ -135,7 +135,9 @@ impl Migration {
             .1?;
         maps::seal(&next())?;
         if let Some(mut unfinished) = Self::toward(&next())? {
+            // The attached programs may still be those of the maps that are about to be unpinned.
             unfinished.copy()?;
+            unfinished.before_switching()?;
         }
 
         pins::remove_folder(&former())?;

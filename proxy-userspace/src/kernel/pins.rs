@@ -75,7 +75,7 @@ pub fn create_folder(folder: &Path) -> Result<()> {
     created.with_context(|| format!("creating {}", folder.display()))
 }
 
-fn has_bpffs() -> bool {
+pub fn has_bpffs() -> bool {
     statfs(BPFFS).is_ok_and(|found| found.filesystem_type() == BPF_FS_MAGIC)
 }
 

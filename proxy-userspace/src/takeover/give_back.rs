@@ -48,15 +48,18 @@ fn hand_over_all(maps: &Maps) -> Result<u64> {
     let mut lost = 0;
     // The second round is for the flows that opened during the first.
     for _ in 0..2 {
-        lost = 0;
+        let mut lost_now = 0;
         for flows in maps.all_flows() {
             flows.scan(|key, flow| {
                 if is_worth_keeping(key, flow, &timeouts)? {
-                    lost += u64::from(!hand_over(maps, &mut table, key, flow, &timeouts)?);
+                    // One that conntrack refuses must not cost the others theirs.
+                    let outcome = hand_over(maps, &mut table, key, flow, &timeouts);
+                    lost_now += u64::from(!outcome.unwrap_or(false));
                 }
                 Ok(())
             })?;
         }
+        lost = lost_now.max(lost);
     }
     Ok(lost)
 }

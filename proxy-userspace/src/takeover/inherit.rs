@@ -1,6 +1,9 @@
 //! Records the flows that conntrack translates, so that the programs leave them to it.
 
-use std::{os::fd::AsFd as _, sync::Arc};
+use std::{
+    os::fd::AsFd as _,
+    sync::{Arc, Once},
+};
 
 use anyhow::Result;
 use proxy_common::{
@@ -13,7 +16,7 @@ use tokio::{
     io::{Interest, unix::AsyncFd},
     sync::watch,
 };
-use tracing::info;
+use tracing::{info, warn};
 
 use crate::{
     conntrack::{self, Arrivals, Entry, Stage},
@@ -82,7 +85,12 @@ fn inherit(maps: &Maps, entry: &Entry, timeouts: &Timeouts) -> Result<bool> {
     if maps.flow(key)?.is_some_and(|known| !is_outdated(&known)) {
         return Ok(false);
     }
-    file(maps, key, &flow)
+    // One that finds the table full must not cost the others theirs.
+    Ok(file(maps, key, &flow).unwrap_or_else(|error| {
+        static WARNED: Once = Once::new();
+        WARNED.call_once(|| warn!("some flows from before Sluice will break: {error:#}"));
+        false
+    }))
 }
 
 /// A connection that has closed gets none, so that the next from its port is Sluice's.

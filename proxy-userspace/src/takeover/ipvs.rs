@@ -11,7 +11,6 @@ use tracing::warn;
 
 use crate::{
     kernel::maps::Maps,
-    lookup::as_node_port,
     netlink::{Attributes, Header, Netlink, Writer, if_present},
     route,
 };
@@ -55,7 +54,7 @@ pub fn remove(maps: &Maps) -> Result<()> {
     removed.with_context(|| format!("removing {DEVICE}"))
 }
 
-/// Those on the device's addresses, and those of NodePorts. Others may be keepalived's.
+/// Those on the device's addresses, and those that are frontends. Others may be keepalived's.
 fn remove_virtual_servers(maps: &Maps) -> Result<()> {
     const DELETE: u8 = 3;
     const LIST: u8 = 4;
@@ -76,8 +75,7 @@ fn remove_virtual_servers(maps: &Maps) -> Result<()> {
         |_, answer| {
             let server = answer.nested(SERVER);
             if let Some(socket) = socket_of(server)
-                && (bound.contains(&socket.address.ip())
-                    || maps.frontends.get(&as_node_port(&socket))?.is_some())
+                && (bound.contains(&socket.address.ip()) || maps.frontend(&socket)?.is_some())
             {
                 doomed.push(server.0.to_vec());
             }

@@ -131,9 +131,18 @@ fn replaced_agent_writes_nothing_until_its_successor_is_gone(lab: &Lab) -> Resul
 }
 
 fn agent_that_cannot_reach_the_api_displaces_none(lab: &Lab) -> Result<()> {
+    displaces_none(lab, "--master=https://127.0.0.1:1")?;
+    // This one is answered, but has nothing to list.
+    displaces_none(
+        lab,
+        &format!("--master=https://{}:6443/nowhere", lab::address::API_SERVER),
+    )
+}
+
+fn displaces_none(lab: &Lab, master: &str) -> Result<()> {
     let agent = &lab.node(0).agent;
     let start = agent.log().len();
-    let newcomer = agent.newcomer(None, &["--master=https://127.0.0.1:1"])?;
+    let newcomer = agent.newcomer(None, &[master])?;
     // Its second try comes well after its programs have loaded.
     becomes("its failure", &true, || {
         Ok(agent.log()[start..].contains("WARN"))
