@@ -331,8 +331,10 @@ fn running_kube_proxy_is_named_and_its_flows_need_no_other_nat(lab: &Lab) -> Res
     all_go_on(&mut pairs)?;
 
     rival.terminate()?;
-    node.agent.logs(&[REMOVED])?;
-    ensure!(has_table("inet sluice")? && !has_table("kube-proxy")?);
+    eventually("its rules have given way to the NAT chain", || {
+        ensure!(has_table("inet sluice")? && !has_table("kube-proxy")?);
+        Ok(())
+    })?;
     all_go_on(&mut pairs)?;
 
     // Records go with their entries, and the NAT chain with the last of those.

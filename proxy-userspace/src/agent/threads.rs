@@ -1,12 +1,14 @@
 //! Runs the parts that block in the kernel, and knows when none is left.
 
-use std::thread;
+use std::{future::pending, thread};
 
 use anyhow::{Context as _, Result, anyhow};
 use tokio::{
     runtime,
-    sync::{RwLock, oneshot},
+    sync::{RwLock, mpsc, oneshot, watch},
 };
+
+use crate::model::cluster::Change;
 
 /// Each thread holds this, shared, until it has dropped its part.
 static RUNNING: RwLock<()> = RwLock::const_new(());
@@ -37,11 +39,17 @@ pub fn on_thread<F: Future<Output = Result<()>>>(
             drop(running);
         })?;
     Ok(async move {
-        ended
-            .await
-            .unwrap_or_else(|_| Err(anyhow!("it panicked")))
-            .context(name)
+        let outcome = ended.await.unwrap_or_else(|_| Err(anyhow!("it panicked")));
+        // The part at the channel's other end has ended first, and knows why.
+        if outcome.as_ref().is_err_and(is_closed_channel) {
+            pending::<()>().await;
+        }
+        outcome.context(name)
     })
+}
+
+fn is_closed_channel(error: &anyhow::Error) -> bool {
+    error.is::<watch::error::RecvError>() || error.is::<mpsc::error::SendError<Change>>()
 }
 
 pub async fn all_ended() {

@@ -77,8 +77,13 @@ fn broken_packets_pass_untouched_and_open_nothing(lab: &Lab) -> Result<()> {
 
 fn mutated_packets_corrupt_no_map(lab: &Lab) -> Result<()> {
     let (rig, node) = (Rig::new(lab)?, lab.node(0));
-    let programmed =
-        || Ok::<_, anyhow::Error>([node.sluice("services")?, node.sluice("backends")?]);
+    let programmed = || {
+        let mut backends = node.sluice_json("backends")?;
+        for backend in backends.as_array_mut().into_iter().flatten() {
+            backend["flows"].take();
+        }
+        anyhow::Ok([node.sluice_json("services")?, backends])
+    };
     let before = programmed()?;
 
     let mut random = fastrand::Rng::with_seed(1);

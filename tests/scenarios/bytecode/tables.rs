@@ -32,6 +32,8 @@ fn with_small_tables(lab: &Lab) -> Result<Rig<'_>> {
     let node = lab.node(0);
     node.agent.stop()?;
     node.sluice("cleanup")?;
+    // The agent would inherit the flows that cleanup has handed over.
+    node.run("conntrack -F")?;
     node.agent.start_with(&["--max-flows=16"])?;
     let rig = Rig::new(lab)?;
     // The lab's own probes would take some of the room.
