@@ -90,6 +90,12 @@ impl Rig {
 
     /// The time from the start of `cause` until half of the entries have gone.
     pub fn time_sweep(&self, each: u32, cause: impl FnOnce() -> Result<()> + Send) -> Result<f64> {
+        let count = |service| {
+            let list = format!("conntrack -L -d {}", self.frontend(service).ip());
+            anyhow::Ok(self.node().run(&list)?.lines().count())
+        };
+        // The fill loses a datagram now and then.
+        let valid = count(1)?;
         let start = Instant::now();
         let took = thread::scope(|scope| {
             let cause = scope.spawn(cause);
@@ -101,12 +107,8 @@ impl Rig {
             cause.join().expect("it never panics").map(|()| took)
         })?;
         lab::eventually("exactly the stale entries have gone", || {
-            let count = |service| {
-                let list = format!("conntrack -L -d {}", self.frontend(service).ip());
-                anyhow::Ok(self.node().run(&list)?.lines().count())
-            };
             let left = [count(0)?, count(1)?];
-            let is_right = left == [0, each as usize];
+            let is_right = left == [0, valid];
             ensure!(is_right, "{left:?} are left");
             Ok(())
         })?;
