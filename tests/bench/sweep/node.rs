@@ -13,8 +13,9 @@ use lab::{Cluster, Family, Frontend, Network, Node, Pod, Proxy, Service, Source,
 /// Entries that come and go on their own, such as those of the API's connections.
 const NOISE: u32 = 50;
 const LIMIT: Duration = Duration::from_mins(2);
-/// A port whose datagrams nobody answers, or refuses.
-const SINK_PORT: u16 = TARGET_PORT + 1000;
+/// Ports whose datagrams nobody answers, or refuses. Each Service has its own, or their flows
+/// would share the clients' ports.
+const SINK_PORTS: [u16; 2] = [TARGET_PORT + 1000, TARGET_PORT + 1001];
 
 pub struct Rig {
     pub cluster: Cluster,
@@ -22,7 +23,7 @@ pub struct Rig {
     services: [Service; 2],
     pub old: Pod,
     pub new: Pod,
-    _sink: UdpSocket,
+    _sinks: Vec<UdpSocket>,
 }
 
 impl Rig {
@@ -38,7 +39,12 @@ impl Rig {
                 .with("externalTrafficPolicy", "Local")
         };
         Ok(Self {
-            _sink: old.enter(|| Ok(UdpSocket::bind(("0.0.0.0", SINK_PORT))?))?,
+            _sinks: old.enter(|| {
+                SINK_PORTS
+                    .iter()
+                    .map(|&port| Ok(UdpSocket::bind(("0.0.0.0", port))?))
+                    .collect()
+            })?,
             services: ["stale", "valid"].map(service),
             cluster,
             old,
@@ -57,7 +63,7 @@ impl Rig {
     pub fn lead_to(&self, service: usize, backends: &[&Pod]) -> Result<()> {
         let backends: Vec<_> = backends.iter().map(|pod| &***pod).collect();
         let mut slice = (self.services[service].clone().backends(&backends)).slice(Family::V4);
-        slice["ports"][1]["port"] = SINK_PORT.into();
+        slice["ports"][1]["port"] = SINK_PORTS[service].into();
         self.cluster.apply_object(&slice)
     }
 
@@ -70,11 +76,11 @@ impl Rig {
         }
         node.run("conntrack -F")?;
         node.sluice("cleanup")?;
-        let backend = SocketAddr::new(self.old.address(Family::V4), SINK_PORT);
         for (index, service) in self.services.iter().enumerate() {
             self.lead_to(index, &[&self.old])?;
             self.cluster.apply_object(&service.object())?;
             let to = self.frontend(index);
+            let backend = SocketAddr::new(self.old.address(Family::V4), SINK_PORTS[index]);
             let rule = format!(
                 "PREROUTING -t nat -p udp -d {} -j DNAT --to {backend}",
                 to.ip()
