@@ -15,6 +15,11 @@ pub fn scenarios() -> Vec<Scenario> {
             .only(super::with_xdp)
             .in_one_family()
             .spoils_cluster(),
+        Scenario::new(cleanup_removes_filters_that_have_outlasted_the_pins)
+            .only(lab::Shape::is_default)
+            .on_manifests()
+            .in_one_family()
+            .spoils_cluster(),
     ]
 }
 
@@ -104,4 +109,18 @@ fn cleanup_leaves_the_node_as_it_was(lab: &Lab) -> Result<()> {
     let other = lab.add_pod("other", 1)?;
     let web = lab.publish(stage.web.clone().backends(&[&other]))?;
     stage.client.reaches(web.cluster_ip(), &other)
+}
+
+fn cleanup_removes_filters_that_have_outlasted_the_pins(lab: &Lab) -> Result<()> {
+    let node = lab.node(0);
+    let filters = || node.run(&format!("tc filter show dev {UPLINK} ingress"));
+    node.agent.stop()?;
+    node.sluice("cleanup")?;
+    node.agent.start_with(&["--prefer-clsact"])?;
+    node.agent.kill()?;
+    node.run("rm -r /sys/fs/bpf/sluice")?;
+    ensure!(filters()?.contains("sluice"), "there is no filter");
+    node.sluice("cleanup")?;
+    ensure!(filters()?.is_empty(), "{}", filters()?);
+    Ok(())
 }
