@@ -117,19 +117,20 @@ fn later_rule_stops_a_shortcut_flow(lab: &Lab) -> Result<()> {
 }
 
 fn conntrack_follows_a_shortcut_connection_to_its_end(lab: &Lab) -> Result<()> {
-    conntrack_follows(lab, 16 << 20, Duration::ZERO)
+    conntrack_follows(lab, 1, 16 << 20, Duration::ZERO)
 }
 
 fn conntrack_follows_ten_gibibytes_and_a_pause(lab: &Lab) -> Result<()> {
-    conntrack_follows(lab, 10 << 30, Duration::from_secs(12))
+    // The lab's router would take minutes over the checksums.
+    conntrack_follows(lab, 0, 10 << 30, Duration::from_secs(12))
 }
 
 /// Every node of the lab drops what conntrack calls invalid.
-fn conntrack_follows(lab: &Lab, bytes: usize, pause: Duration) -> Result<()> {
+fn conntrack_follows(lab: &Lab, backend_node: usize, bytes: usize, pause: Duration) -> Result<()> {
     let (node, pod, backend) = (
         lab.node(0),
         lab.add_pod("client", 0)?,
-        lab.add_pod("backend", 1)?,
+        lab.add_pod("backend", backend_node)?,
     );
     let web = lab.publish(lab.service("web").backends(&[&backend]))?;
     let invalid = format!(

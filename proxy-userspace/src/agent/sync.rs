@@ -53,7 +53,7 @@ pub struct Audience {
 pub async fn run(mut inputs: Inputs, maps: Arc<Maps>, mut audience: Audience) -> Result<()> {
     let Feed { lists, wants_peers } = inputs.changes;
     let mut reconciler = Reconciler::adopt((&*maps).into())?;
-    let (mut cluster, mut changes) = lists.complete().await?;
+    let (mut cluster, mut arrivals) = lists.complete().await?;
     check_independence(&inputs.rules, &cluster)?;
     let mut auditor = Auditor::new(inputs.period);
     let mut node = Node::default();
@@ -113,14 +113,14 @@ pub async fn run(mut inputs: Inputs, maps: Arc<Maps>, mut audience: Audience) ->
             .health
             .send_modify(|health| health.is_node_eligible = is_eligible);
 
-        let most = changes.max_capacity();
+        let most = arrivals.max_capacity();
         let pause = if failures.is_empty() {
             inputs.period
         } else {
             RETRY
         };
         tokio::select! {
-            1.. = changes.recv_many(&mut burst, most) => {}
+            1.. = arrivals.recv_many(&mut burst, most) => {}
             changed = inputs.addresses.changed() => changed?,
             () = tokio::time::sleep(pause) => {}
             () = tokio::time::sleep_until(auditor.next) => auditor.audit(&mut reconciler, &audience.metrics)?,
