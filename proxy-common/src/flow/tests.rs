@@ -125,8 +125,8 @@ fn an_association_is_open_only_once_the_backend_has_taken_its_cookie() {
         flow.observe(direction, &segment, now);
         flow.phase(Protocol::SCTP)
     };
-    after(Direction::Forward, Control::SYN);
-    after(Direction::Reply, Control::empty());
-    assert_eq!(after(Direction::Forward, Control::ACK), Phase::Opening);
-    assert_eq!(after(Direction::Reply, Control::ACK), Phase::Open);
+    after(Forward, Control::SYN);
+    after(Reply, Control::empty());
+    assert_eq!(after(Forward, Control::ACK), Phase::Opening);
+    assert_eq!(after(Reply, Control::ACK), Phase::Open);
 }
