@@ -13,6 +13,9 @@ use super::{
     translation::{answer, open},
 };
 
+/// An agent that starts without it moves the flows to tables of the default size.
+const SMALL_TABLES: &str = "--max-flows=16";
+
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         Scenario::new(flood_pushes_out_no_confirmed_flow)
@@ -34,7 +37,7 @@ fn with_small_tables(lab: &Lab) -> Result<Rig<'_>> {
     node.sluice("cleanup")?;
     // The agent would inherit the flows that cleanup has handed over.
     node.run("conntrack -F")?;
-    node.agent.start_with(&["--max-flows=16"])?;
+    node.agent.start_with(&[SMALL_TABLES])?;
     let rig = Rig::new(lab)?;
     // The lab's own probes would take some of the room.
     age_flows(lab, 3600)?;
@@ -182,5 +185,5 @@ fn age_flows(lab: &Lab, seconds: u32) -> Result<()> {
         }
         Ok(())
     })?;
-    node.agent.start()
+    node.agent.start_with(&[SMALL_TABLES])
 }
