@@ -27,6 +27,9 @@ pub fn scenarios() -> Vec<Scenario> {
     vec![
         Scenario::new(backend_sees_the_client_and_answers_it_directly).only(everywhere),
         Scenario::new(first_node_knows_when_a_connection_opens_and_ends).only(in_tc_and_xdp),
+        Scenario::new(commands_tell_of_direct_return)
+            .only(Shape::is_default)
+            .in_one_family(),
         Scenario::new(policy_on_the_backends_node_applies).only(Shape::is_default),
         Scenario::new(relayed_udp_heals_and_takes_fragments).only(Shape::is_default),
         Scenario::new(errors_reach_the_backend_across_subnets)
@@ -113,6 +116,24 @@ fn first_node_knows_when_a_connection_opens_and_ends(lab: &Lab) -> Result<()> {
     state_is("open")?;
     connection.close()?;
     state_is("closed")
+}
+
+fn commands_tell_of_direct_return(lab: &Lab) -> Result<()> {
+    let (_backend, _, to) = far_backend(lab)?;
+    let client = lab.outside_client.address(lab.family);
+    let home = lab.node(1).address(lab.family).to_string();
+    let flows = format!("flows --address {}", to.ip());
+    for (node, command, word) in [
+        (0, "services".to_owned(), "dsr"),
+        (0, flows.clone(), "relayed"),
+        (1, flows, "unwrapped"),
+        (0, format!("explain {to} --from {client}"), &home),
+        (0, "preflight".to_owned(), "20942"),
+    ] {
+        let output = lab.node(node).sluice(&command)?;
+        ensure!(output.contains(word), "`{command}` has no {word}: {output}");
+    }
+    Ok(())
 }
 
 fn policy_on_the_backends_node_applies(lab: &Lab) -> Result<()> {
