@@ -8,10 +8,12 @@ use lab::{
     address::{GATEWAY, NODES},
     eventually,
 };
+use proxy_common::net::Address;
 
 use crate::{
     bytecode::packet::{Body, Packet},
     echo::{self, Echo},
+    restarts::kernel::entries,
 };
 
 pub const WRAPPER_PORT: u16 = 20942;
@@ -224,7 +226,7 @@ fn maglev_connection_survives_a_move_and_the_first_nodes_loss(lab: &Lab) -> Resu
 
 /// What follows the UDP header of a wrapper.
 pub fn label(backend: SocketAddr, sent: [u8; 2]) -> Vec<u8> {
-    let address = proxy_common::net::Address::from(backend.ip()).octets;
+    let address = Address::from(backend.ip()).octets;
     [
         &b"Sl\x01\x00"[..],
         &sent,
@@ -280,5 +282,23 @@ fn only_nodes_are_unwrapped_and_only_for_local_backends(lab: &Lab) -> Result<()>
     }
     let refused = node.counter("bad_relay")? - before;
     ensure!(refused == 3, "{refused} of a node's were counted");
-    Ok(())
+
+    // An address is trusted while a Node has it, and is an ordinary host's afterwards.
+    let (heir, mut departing) = (&lab.outside_server, node.object());
+    departing["metadata"]["name"] = "departing".into();
+    departing["status"]["addresses"] =
+        serde_json::json!([{ "type": "InternalIP", "address": heir.address(lab.family) }]);
+    lab.apply_object(&departing)?;
+    eventually("it is trusted", || {
+        ensure!(is_answered(heir, to, here)?);
+        Ok(())
+    })?;
+    let before = entries::<Address, u8>(node, "nodes")?.len();
+    lab.delete_object(&departing)?;
+    eventually("it has left the map", || {
+        ensure!(entries::<Address, u8>(node, "nodes")?.len() < before);
+        Ok(())
+    })?;
+    ensure!(!is_answered(heir, to, here)?, "a departed node is trusted");
+    backend.reaches(heir.endpoint(lab.family), heir)
 }
