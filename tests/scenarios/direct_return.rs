@@ -48,13 +48,17 @@ fn direct(lab: &Lab, backend: &Machine) -> Service {
     service.annotated("sluice/forwarding", "dsr")
 }
 
-/// The agents list the Nodes only once a Service asks for direct return.
+/// Each agent lists the Nodes only once a Service asks for direct return, and uses NAT until then.
 fn published(lab: &Lab, service: Service) -> Result<(Service, SocketAddr)> {
     let service = lab.publish(service)?;
-    let (client, to) = (&lab.outside_client, service.at(Frontend::LoadBalancer));
-    eventually("the backend sees the client", || {
-        sees_client(lab, client.glance(Protocol::Udp, to)?.answer()?.peer)
-    })?;
+    for node in &lab.nodes {
+        eventually(&format!("{} knows the Nodes", node.name()), || {
+            ensure!(entries::<Address, u8>(node, "nodes")?.len() >= 2 * lab.nodes.len());
+            Ok(())
+        })?;
+    }
+    lab.settle()?;
+    let to = service.at(Frontend::LoadBalancer);
     Ok((service, to))
 }
 
