@@ -384,8 +384,12 @@ impl Flow {
 
     /// Whether it is misfiled, or closed and still counted as its backend's load.
     pub fn is_unsettled(&self, protocol: Protocol) -> bool {
-        self.is_misfiled(protocol)
-            || self.mode.contains(Mode::COUNTED) && self.phase(protocol) == Phase::Closed
+        let is_confirmed = self.mode.contains(Mode::CONFIRMED);
+        match self.phase(protocol) {
+            Phase::Open | Phase::HalfClosed => !is_confirmed,
+            Phase::Opening => is_confirmed,
+            Phase::Closed => self.mode.intersects(Mode::CONFIRMED | Mode::COUNTED),
+        }
     }
 
     /// Milliseconds since the last packet.

@@ -20,7 +20,8 @@ impl Address {
 
     /// From an IPv4 address as it lies in a packet.
     pub fn from_v4(wire: u32) -> Self {
-        cast([0, 0, Self::V4_PREFIX, wire])
+        // Stored as wide as it is loaded, or the load would have to wait for the stores.
+        cast([0, cast::<_, u64>([Self::V4_PREFIX, wire])])
     }
 
     pub fn is_v4(&self) -> bool {
@@ -162,6 +163,10 @@ impl Tuple {
 
     pub fn to(&self) -> Socket {
         Socket::new(self.destination, self.destination_port, self.protocol)
+    }
+
+    pub fn words(&self) -> [u64; 5] {
+        cast(*self)
     }
 
     #[must_use]

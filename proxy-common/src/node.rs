@@ -11,6 +11,9 @@ use crate::{
 /// The loopback device's index, in every network namespace.
 pub const LOOPBACK: u32 = 1;
 
+/// The UDP port that nodes relay packets to, under direct server return.
+pub const RELAY_PORT: u16 = 20942;
+
 /// Which flows skip netfilter.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(transparent)]
@@ -61,7 +64,7 @@ impl Default for PortRange {
 
 /// The one entry of the `settings` map.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-#[repr(C)]
+#[repr(C, align(8))]
 pub struct Settings {
     /// Goes up after each change of backends, routes or neighbours. A flow that was last checked
     /// in another epoch is checked again on its next packet.

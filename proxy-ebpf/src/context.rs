@@ -29,7 +29,6 @@ pub struct Context {
     pub translated: Tuple,
     /// Where it leaves, if the programs route it.
     pub hop: Hop,
-    /// Set only once the packet may be of a flow.
     pub now: Instant,
     /// Whether another node has relayed the packet to this one.
     pub was_wrapped: bool,
@@ -56,10 +55,16 @@ impl Context {
     pub fn take() -> Option<&'static mut Self> {
         // SAFETY: TC and XDP programs run with bottom halves off, one at a time on a CPU, and each
         // calls this once. The map starts as zeros, which is a valid `Context`.
-        let cx = unsafe { &mut *CONTEXT.get_ptr_mut(0)? };
-        cx.was_wrapped = false;
-        cx.settings = *SETTINGS.get(0)?;
-        Some(cx)
+        CONTEXT.get_ptr_mut(0).map(|cx| unsafe { &mut *cx })
+    }
+
+    /// For a packet that may be of a flow.
+    #[inline(always)]
+    pub fn prepare(&mut self) -> Option<()> {
+        self.was_wrapped = false;
+        self.settings = *SETTINGS.get(0)?;
+        self.now = now();
+        Some(())
     }
 }
 

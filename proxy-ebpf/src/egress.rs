@@ -17,7 +17,7 @@ use crate::{
     exit::{Exit, Hook},
     flows, host,
     parse::Kind,
-    recent::{self, Sender},
+    recent::{self, Recalled, Sender},
     route, shortcut,
     skb::Skb,
     watch,
@@ -25,11 +25,11 @@ use crate::{
 
 /// `Err` is a decision too, made early.
 #[inline(always)]
-pub fn decide(skb: Skb, cx: &mut Context) -> Result<Exit, Exit> {
+pub fn decide(skb: Skb, cx: &mut Context, note: Recalled) -> Result<Exit, Exit> {
     if cx.packet.kind == Kind::Portless {
         return Err(Exit::Untouched);
     }
-    let (flow, direction, exit) = match known_flow(cx) {
+    let (flow, direction, exit) = match known_flow(cx, note) {
         Some((flow, Sender::Backend)) => {
             let exit = to_client(skb, cx, flow)?;
             (flow, Direction::Reply, exit)
@@ -57,8 +57,8 @@ pub fn decide(skb: Skb, cx: &mut Context) -> Result<Exit, Exit> {
 }
 
 #[inline(always)]
-fn known_flow(cx: &mut Context) -> Option<(&'static mut Flow, Sender)> {
-    let (flow, sender) = if let Some(recalled) = recent::flow(cx, Hook::Egress) {
+fn known_flow(cx: &mut Context, note: Recalled) -> Option<(&'static mut Flow, Sender)> {
+    let (flow, sender) = if let Some(recalled) = recent::flow(cx, note) {
         recalled
     } else {
         let (flow, sender) = if let Some(flow) = claims::owner(&cx.packet.tuple, &mut cx.key) {

@@ -161,6 +161,10 @@ global!(
         }
         let plain_from = cx.packet.is_plain().then_some(device);
         balance::route(key, cx.treatment, &cx.settings, plain_from, flow);
+        // A connection from another node waits until it can be relayed. NAT would have it reset.
+        if !cx.packet.can_open() && flow.mode.contains(Mode::TO_MASQUERADE) {
+            return Err(Counter::NoRoute);
+        }
         Ok(())
     }
 );

@@ -49,6 +49,10 @@ pub fn join([first, second]: [u16; 2]) -> u32 {
     u32::from(first) | u32::from(second) << 16
 }
 
+pub fn v4_address(words: [u16; 2]) -> Address {
+    Address::from_v4(join(words))
+}
+
 /// Joins the words in registers, so that the address is stored as wide as it is later loaded.
 pub fn v6_address(words: [u16; 8]) -> Address {
     let half = |[low, high]: [[u16; 2]; 2]| u64::from(join(low)) | u64::from(join(high)) << 32;

@@ -18,7 +18,7 @@ use crate::{
     headers::{Ethernet, same_mac},
     maps::{DEVICES, Find as _},
     parse::Kind,
-    recent::{self, Sender},
+    recent::{self, Recalled, Sender},
     relay,
     route::routed_as,
     shortcut,
@@ -28,12 +28,12 @@ use crate::{
 
 /// `Err` is a decision too, made early.
 #[inline(always)]
-pub fn decide(skb: Skb, cx: &mut Context) -> Result<Exit, Exit> {
+pub fn decide(skb: Skb, cx: &mut Context, note: Recalled) -> Result<Exit, Exit> {
     let bridge_mac = bridged_past(skb)?;
     if wrapper::may_be_around(&cx.packet) {
         relay::receive(skb, cx)?;
     }
-    let (flow, direction) = if let Some(found) = known_flow(skb, cx) {
+    let (flow, direction) = if let Some(found) = known_flow(skb, cx, note) {
         found
     } else {
         admit::incoming(skb, cx, bridge_mac.is_some())
@@ -63,11 +63,15 @@ pub fn decide(skb: Skb, cx: &mut Context) -> Result<Exit, Exit> {
 }
 
 #[inline(always)]
-fn known_flow(skb: Skb, cx: &mut Context) -> Option<(&'static mut Flow, Direction)> {
+fn known_flow(
+    skb: Skb,
+    cx: &mut Context,
+    note: Recalled,
+) -> Option<(&'static mut Flow, Direction)> {
     if !matches!(cx.packet.kind, Kind::Transport | Kind::Error) {
         return None;
     }
-    let flow = if let Some((flow, _)) = recent::flow(cx, Hook::Ingress) {
+    let flow = if let Some((flow, _)) = recent::flow(cx, note) {
         flow
     } else if let Some(flow) = flows::of_client(cx, skb.device()) {
         let stands = flows::stands_for_client(cx, flow, skb.device());

@@ -52,6 +52,7 @@ use crate::{
     context::Context,
     exit::{Hook, NEXT},
     headers::{Ethernet, Header as _},
+    recent::{Note, Recalled},
     skb::{Skb, Tag},
 };
 
@@ -105,12 +106,8 @@ fn sluice_xdp(xdp: XdpContext) -> u32 {
 #[inline(always)]
 fn on_ingress(skb: Skb, link_header: u16) -> Option<i32> {
     let cx = Context::take()?;
-    parse::skb(skb, cx, link_header)?;
-    if recent::is_bystander(cx, Hook::Ingress) {
-        return None;
-    }
-    cx.now = context::now();
-    let (Ok(exit) | Err(exit)) = ingress::decide(skb, cx);
+    let note = read(skb, cx, link_header, Hook::Ingress)?;
+    let (Ok(exit) | Err(exit)) = ingress::decide(skb, cx, note);
     Some(exit::take(skb, cx, exit, Hook::Ingress))
 }
 
@@ -121,13 +118,33 @@ fn on_egress(skb: Skb, link_header: u16) -> Option<i32> {
         return None;
     }
     let cx = Context::take()?;
-    parse::skb(skb, cx, link_header)?;
-    if recent::is_bystander(cx, Hook::Egress) {
+    let note = read(skb, cx, link_header, Hook::Egress)?;
+    let (Ok(exit) | Err(exit)) = egress::decide(skb, cx, note);
+    Some(exit::take(skb, cx, exit, Hook::Egress))
+}
+
+/// Fills the context, unless the packet is known to be no Service's. Gives what this CPU has
+/// noted of it.
+#[inline(always)]
+fn read(skb: Skb, cx: &mut Context, offset: u16, hook: Hook) -> Option<Recalled> {
+    if skb.is_for_a_vlan() {
         return None;
     }
-    cx.now = context::now();
-    let (Ok(exit) | Err(exit)) = egress::decide(skb, cx);
-    Some(exit::take(skb, cx, exit, Hook::Egress))
+    if let Some(tuple) = parse::usual_tuple(skb, skb.ethertype(), offset) {
+        cx.packet.set_tuple(tuple);
+        let note = recent::recall(&cx.packet.tuple, hook);
+        if note.as_deref().is_some_and(Note::is_of_a_bystander) {
+            return None;
+        }
+        if parse::usual(skb, skb.ethertype(), offset, &mut cx.packet).is_some() {
+            parse::note_segments(skb, &mut cx.packet);
+            return cx.prepare().map(|()| note);
+        }
+    } else if !Ethernet::carries_ip(skb.ethertype()) {
+        return None;
+    }
+    parse::thoroughly(skb, cx, offset)?;
+    cx.prepare().map(|()| None)
 }
 
 /// The kernel offers its FIB only to programs under a GPL-compatible licence.

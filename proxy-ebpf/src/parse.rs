@@ -1,5 +1,6 @@
 //! Reads a frame's headers into a [`Packet`]. What cannot be read is no Service's, and is let be.
 
+use bytemuck::cast_mut;
 use proxy_common::{
     flow::{Control, Hop, Segment},
     net::{Address, Protocol, Socket, Tuple},
@@ -12,7 +13,7 @@ use crate::{
     global::global,
     headers::{
         Be16, Chunk, Ethernet, Extension, Header as _, ICMP, ICMPV6, Icmp, Ipv4, Ipv6, Ports, Sctp,
-        Tcp, Udp, join, v6_address,
+        Tcp, Udp, v4_address, v6_address,
     },
     skb::Skb,
 };
@@ -92,6 +93,12 @@ pub struct Packet {
 }
 
 impl Packet {
+    /// Stores whole words, since those are what is loaded next.
+    #[inline(always)]
+    pub fn set_tuple(&mut self, tuple: Tuple) {
+        *cast_mut(&mut self.tuple) = tuple.words();
+    }
+
     /// Whether a flow may start with this packet.
     pub fn can_open(&self) -> bool {
         self.kind == Kind::Transport
@@ -127,39 +134,53 @@ impl Packet {
     }
 }
 
+/// The tuple of whole TCP or UDP with no IP options, whose headers all lie at fixed offsets. That
+/// is all that has to be read of most packets that are no Service's.
 #[inline(always)]
-pub fn skb(skb: Skb, cx: &mut Context, link_header: u16) -> Option<()> {
-    if skb.is_for_a_vlan() || !Ethernet::carries_ip(skb.ethertype()) {
+pub fn usual_tuple<F: Frame>(frame: F, ethertype: Be16, offset: u16) -> Option<Tuple> {
+    const IS_A_FRAGMENT: Be16 = Be16::new(0x3fff);
+    let (source, destination, protocol, ports) = if ethertype == Ethernet::IPV4 {
+        let ports = frame.with(offset + Ipv4::LENGTH, |ports: &mut Ports| *ports)?;
+        frame.with(offset, |ip: &mut Ipv4| {
+            let is_usual = ip.version_and_words == 0x45 && ip.fragment.0 & IS_A_FRAGMENT.0 == 0;
+            let [source, destination] = [ip.source, ip.destination].map(v4_address);
+            is_usual.then_some((source, destination, ip.protocol, ports))
+        })??
+    } else if ethertype == Ethernet::IPV6 {
+        let ports = frame.with(offset + Ipv6::LENGTH, |ports: &mut Ports| *ports)?;
+        frame.with(offset, |ip: &mut Ipv6| {
+            let (source, destination) = v6_addresses(ip)?;
+            Some((source, destination, ip.next_header, ports))
+        })??
+    } else {
         return None;
-    }
-    if usual(skb, skb.ethertype(), link_header, &mut cx.packet).is_none() {
-        return thoroughly(skb, cx, link_header);
-    }
-    note_segments(skb, &mut cx.packet);
-    Some(())
+    };
+    matches!(protocol, Protocol::TCP | Protocol::UDP).then(|| {
+        Tuple::new(
+            Socket::new(source, ports.source.get(), protocol),
+            Socket::new(destination, ports.destination.get(), protocol),
+        )
+    })
 }
 
-/// Reads whole TCP and UDP with no IP options, whose headers all lie at fixed offsets.
+/// Reads the rest of a packet that has its [`usual_tuple`].
 #[inline(always)]
 pub fn usual<F: Frame>(frame: F, ethertype: Be16, offset: u16, packet: &mut Packet) -> Option<()> {
-    let ip = &mut packet.ip;
+    let (ip, tuple) = (&mut packet.ip, &packet.tuple);
+    (ip.source, ip.destination) = (tuple.source, tuple.destination);
+    (ip.protocol, ip.part, ip.offset) = (tuple.protocol, Part::Whole, offset);
     ip.is_v4 = ethertype == Ethernet::IPV4;
-    ip.offset = offset;
-    let header_length = if ip.is_v4 {
-        frame.with(offset, |header| read_ipv4(header, ip))??;
-        Ipv4::LENGTH
+    let payload_offset = if ip.is_v4 {
+        frame.with(offset, |header| read_ipv4_basics(header, ip))?;
+        offset + Ipv4::LENGTH
     } else {
-        frame.with(offset, |header| read_ipv6(header, ip))??;
-        Ipv6::LENGTH
+        frame.with(offset, |header| read_ipv6_basics(header, ip))?;
+        offset + Ipv6::LENGTH
     };
-    if ip.payload_offset != offset + header_length
-        || ip.part != Part::Whole
-        || !matches!(ip.protocol, Protocol::TCP | Protocol::UDP)
-    {
-        return None;
-    }
-    start(frame, packet)?;
-    read_transport(frame, offset + header_length, packet)
+    ip.payload_offset = payload_offset;
+    check_length(frame, packet)?;
+    let header_length = read_tcp_or_udp(frame, payload_offset, packet)?;
+    accept_transport(packet, header_length)
 }
 
 global!(
@@ -179,7 +200,7 @@ global!(
 );
 
 #[inline(always)]
-fn note_segments(skb: Skb, packet: &mut Packet) {
+pub fn note_segments(skb: Skb, packet: &mut Packet) {
     if skb.segment_size() != 0 {
         let headers = packet.ip.header_length() + packet.transport_header_length;
         // A bundle does not tell. If its packets are too big, the first is sent again on its own.
@@ -202,7 +223,10 @@ global!(
 
 global!(
     fn payload(skb: Skb, cx: &mut Context) -> Option<()> {
-        start(skb, &mut cx.packet)?;
+        check_length(skb, &mut cx.packet)?;
+        cx.packet.segment = Segment::default();
+        cx.packet.kind = Kind::Portless;
+        cx.packet.tuple = tuple(&cx.packet.ip, Ports::default());
         let ip = &cx.packet.ip;
         if ip.part == Part::LaterFragment {
             return Some(());
@@ -219,9 +243,8 @@ global!(
     }
 );
 
-/// Checks the IP header's length, and fills in what follows from that header alone.
 #[inline(always)]
-fn start<F: Frame>(frame: F, packet: &mut Packet) -> Option<()> {
+fn check_length<F: Frame>(frame: F, packet: &mut Packet) -> Option<()> {
     let ip = &mut packet.ip;
     // BIG TCP leaves the length field empty.
     if ip.length <= ip.basic_header_length() && frame.is_as_long_as(u16::MAX) {
@@ -231,9 +254,6 @@ fn start<F: Frame>(frame: F, packet: &mut Packet) -> Option<()> {
         return None;
     }
     packet.wire_length = ip.length.into();
-    packet.segment = Segment::default();
-    packet.kind = Kind::Portless;
-    packet.tuple = tuple(ip, Ports::default());
     Some(())
 }
 
@@ -271,32 +291,46 @@ fn read_ipv4(header: &mut Ipv4, ip: &mut Ip) -> Option<()> {
     if !(0x45..=0x4f).contains(&header.version_and_words) {
         return None;
     }
-    ip.source = Address::from_v4(join(header.source));
-    ip.destination = Address::from_v4(join(header.destination));
-    ip.length = header.length.get();
+    read_ipv4_basics(header, ip);
+    [ip.source, ip.destination] = [header.source, header.destination].map(v4_address);
     ip.payload_offset = ip.offset + u16::from(header.version_and_words & 0xf) * 4;
     ip.protocol = header.protocol;
-    ip.hop_limit = header.ttl;
-    ip.class = header.tos & DSCP;
-    ip.datagram_id = header.id.get().into();
     let fragment = header.fragment.get();
     ip.part = part(fragment & 0x1fff, fragment & 0x2000 != 0);
     Some(())
 }
 
 #[inline(always)]
+fn read_ipv4_basics(header: &mut Ipv4, ip: &mut Ip) {
+    ip.length = header.length.get();
+    ip.hop_limit = header.ttl;
+    ip.class = header.tos & DSCP;
+    ip.datagram_id = header.id.get().into();
+}
+
+#[inline(always)]
 fn read_ipv6(header: &mut Ipv6, ip: &mut Ip) -> Option<()> {
-    ip.source = v6_address(header.source);
-    ip.destination = v6_address(header.destination);
-    ip.length = header.payload_length.get().saturating_add(Ipv6::LENGTH);
+    read_ipv6_basics(header, ip);
+    (ip.source, ip.destination) = v6_addresses(header)?;
     ip.payload_offset = ip.offset + Ipv6::LENGTH;
     ip.protocol = header.next_header;
+    ip.part = Part::Whole;
+    Some(())
+}
+
+#[inline(always)]
+fn read_ipv6_basics(header: &mut Ipv6, ip: &mut Ip) {
+    ip.length = header.payload_length.get().saturating_add(Ipv6::LENGTH);
     ip.hop_limit = header.hop_limit;
     ip.class = (header.version_and_class << 4 | header.label[0] >> 4) & DSCP;
-    ip.part = Part::Whole;
+}
+
+#[inline(always)]
+fn v6_addresses(header: &Ipv6) -> Option<(Address, Address)> {
+    let (source, destination) = (v6_address(header.source), v6_address(header.destination));
     // Mapped addresses have no place on the wire, and would pass for IPv4's in every map.
-    let is_mapped = ip.source.is_v4() || ip.destination.is_v4();
-    (header.version_and_class >> 4 == 6 && !is_mapped).then_some(())
+    let is_mapped = source.is_v4() || destination.is_v4();
+    (header.version_and_class >> 4 == 6 && !is_mapped).then_some((source, destination))
 }
 
 /// Stops at any other header. A routing header, for one, means that the destination is not final.
@@ -334,32 +368,45 @@ fn skip_extensions<F: Frame>(frame: F, ip: &mut Ip) -> Option<()> {
 #[inline(always)]
 fn read_transport<F: Frame>(frame: F, offset: u16, packet: &mut Packet) -> Option<()> {
     let segment = &mut packet.segment;
-    let header_length = match packet.ip.protocol {
-        Protocol::TCP => frame.with(offset, |tcp: &mut Tcp| {
-            segment.sequence = tcp.sequence.get();
-            segment.acknowledgment = tcp.acknowledgment.get();
-            segment.control = Control::from_bits_truncate(tcp.control);
-            Some(u16::from(tcp.data_offset >> 4) * 4).filter(|&length| length >= Tcp::LENGTH)
-        })??,
-        Protocol::UDP => frame.with(offset, |_: &mut Udp| Udp::LENGTH)?,
-        _ if frame.is_a_bundle() => {
-            segment.control = Control::ACK;
-            frame.with(offset, |_: &mut Sctp| Sctp::LENGTH)?
-        }
-        _ => frame.with(offset + Sctp::LENGTH, |chunk: &mut Chunk| {
+    let header_length = if packet.ip.protocol != Protocol::SCTP {
+        read_tcp_or_udp(frame, offset, packet)?
+    } else if frame.is_a_bundle() {
+        segment.control = Control::ACK;
+        frame.with(offset, |_: &mut Sctp| Sctp::LENGTH)?
+    } else {
+        frame.with(offset + Sctp::LENGTH, |chunk: &mut Chunk| {
             segment.control = chunk_as_control(chunk.kind);
             Sctp::LENGTH + Chunk::LENGTH
-        })?,
+        })?
     };
-    if header_length > packet.ip.payload_length() {
-        return None;
-    }
     let ports = frame.with(offset, |ports: &mut Ports| *ports)?;
     packet.tuple.source_port = ports.source.get();
     packet.tuple.destination_port = ports.destination.get();
+    accept_transport(packet, header_length)
+}
+
+/// Gives the header's length.
+#[inline(always)]
+fn read_tcp_or_udp<F: Frame>(frame: F, offset: u16, packet: &mut Packet) -> Option<u16> {
+    if packet.ip.protocol == Protocol::UDP {
+        packet.segment = Segment::default();
+        return frame.with(offset, |_: &mut Udp| Udp::LENGTH);
+    }
+    frame.with(offset, |tcp: &mut Tcp| {
+        packet.segment = Segment {
+            sequence: tcp.sequence.get(),
+            acknowledgment: tcp.acknowledgment.get(),
+            control: Control::from_bits_truncate(tcp.control),
+        };
+        Some(u16::from(tcp.data_offset >> 4) * 4).filter(|&length| length >= Tcp::LENGTH)
+    })?
+}
+
+#[inline(always)]
+fn accept_transport(packet: &mut Packet, header_length: u16) -> Option<()> {
     packet.transport_header_length = header_length;
     packet.kind = Kind::Transport;
-    Some(())
+    (header_length <= packet.ip.payload_length()).then_some(())
 }
 
 /// An SCTP association opens and closes as a TCP connection does, closely enough to track it.

@@ -5,11 +5,10 @@
 //! no Service's is trusted, for the epoch in which it was made.
 
 use aya_ebpf::{btf_maps::PerCpuArray, macros::btf_map};
-use bytemuck::cast;
 use proxy_common::{
     flow::{Flow, Mode},
     net::{Socket, Tuple},
-    node::AddressRole,
+    node::{AddressRole, RELAY_PORT, Settings},
 };
 
 use crate::{
@@ -17,9 +16,8 @@ use crate::{
     context::Context,
     exit::Hook,
     global::global,
-    maps::{FLOWS, Find as _, TARGETS, role_of},
+    maps::{FLOWS, Find as _, SETTINGS, TARGETS, role_of},
     parse::Kind,
-    wrapper,
 };
 
 const BITS: u32 = 10;
@@ -43,7 +41,7 @@ pub enum Sender {
 }
 
 #[repr(C)]
-struct Note {
+pub struct Note {
     tuple: Tuple,
     key: Tuple,
     epoch: u32,
@@ -51,34 +49,41 @@ struct Note {
     is_confirmed: bool,
 }
 
+/// The note on a packet's tuple, if there is one.
+pub type Recalled = Option<&'static mut Note>;
+
 /// Each hook has notes of its own, in every other place.
 #[inline(always)]
 fn place(tuple: &Tuple, hook: Hook) -> Option<&'static mut Note> {
     const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
-    let [_, source, _, destination, rest]: [u64; 5] = cast(*tuple);
+    let [_, source, _, destination, rest] = tuple.words();
     let hash =
         (source ^ destination.rotate_left(32) ^ rest.rotate_left(16)).wrapping_mul(GOLDEN_RATIO);
     let index = u32::try_from(hash >> (u64::BITS - BITS)).ok()? & !1 | hook as u32;
-    // SAFETY: It is this CPU's own, and all zeros are a valid note. No caller keeps it.
+    // SAFETY: It is this CPU's own, and all zeros are a valid note. No caller uses it after the next call.
     RECENT.get_ptr_mut(index).map(|note| unsafe { &mut *note })
 }
 
 #[inline(always)]
-fn recall(cx: &Context, hook: Hook) -> Option<&'static mut Note> {
-    place(&cx.packet.tuple, hook).filter(|note| note.tuple == cx.packet.tuple)
+pub fn recall(tuple: &Tuple, hook: Hook) -> Recalled {
+    place(tuple, hook).filter(|note| {
+        let ([a, b, c, d, e], [v, w, x, y, z]) = (note.tuple.words(), tuple.words());
+        e == z && b == w && d == y && a == v && c == x
+    })
 }
 
-#[inline(always)]
-pub fn is_bystander(cx: &Context, hook: Hook) -> bool {
-    recall(cx, hook)
-        .is_some_and(|note| note.sender == Sender::Bystander && note.epoch == cx.settings.epoch)
-        && cx.packet.kind == Kind::Transport
+impl Note {
+    #[inline(always)]
+    pub fn is_of_a_bystander(&self) -> bool {
+        let is_current = |settings: &Settings| self.epoch == settings.epoch;
+        self.sender == Sender::Bystander && SETTINGS.get(0).is_some_and(is_current)
+    }
 }
 
-/// The packet's flow, if a note leads to it. Its key goes to the context.
+/// The packet's flow, if its note leads to it. Its key goes to the context.
 #[inline(always)]
-pub fn flow(cx: &mut Context, hook: Hook) -> Option<(&'static mut Flow, Sender)> {
-    let note = recall(cx, hook).filter(|note| note.sender >= Sender::Client)?;
+pub fn flow(cx: &mut Context, note: Recalled) -> Option<(&'static mut Flow, Sender)> {
+    let note = note.filter(|note| note.sender >= Sender::Client)?;
     cx.key = note.key;
     let flow = FLOWS.find_from(&cx.key, note.is_confirmed)?;
     note.is_confirmed = flow.mode.contains(Mode::CONFIRMED);
@@ -112,7 +117,7 @@ global!(
         };
         let is_bystander = note.tuple == *tuple
             && note.sender < Sender::Client
-            && tuple.destination_port != wrapper::PORT
+            && tuple.destination_port != RELAY_PORT
             && !is_of_a_service(&tuple.to())
             && !is_of_a_service(&tuple.from());
         note.tuple = *tuple;

@@ -8,6 +8,7 @@ use proxy_common::{
     checksum::Sum,
     flow::{Flow, Sent},
     net::{Protocol, Socket, Tuple},
+    node::RELAY_PORT,
 };
 
 use crate::{
@@ -16,7 +17,6 @@ use crate::{
     parse::{Ip, Kind, Packet},
 };
 
-pub const PORT: u16 = 20942;
 const MAGIC: [u8; 2] = *b"Sl";
 const VERSION: u8 = 1;
 const HOP_LIMIT: u8 = 64;
@@ -65,7 +65,7 @@ impl Label {
 
 #[inline(always)]
 pub fn may_be_around(packet: &Packet) -> bool {
-    packet.tuple.destination_port == PORT
+    packet.tuple.destination_port == RELAY_PORT
         && packet.kind == Kind::Transport
         && packet.ip.protocol == Protocol::UDP
         && packet.is_plain()
@@ -84,7 +84,7 @@ pub fn tuple(flow: &Flow) -> Tuple {
     let port = DYNAMIC_PORTS | (flow.seed & 0x3fff) as u16;
     Tuple::new(
         Socket::new(flow.relay_source(), port, Protocol::UDP),
-        Socket::new(flow.outer_source, PORT, Protocol::UDP),
+        Socket::new(flow.outer_source, RELAY_PORT, Protocol::UDP),
     )
 }
 

@@ -19,7 +19,7 @@ use proxy_common::{
 
 use crate::{
     claims,
-    context::{self, Context},
+    context::Context,
     frame::{Change, Frame, field},
     headers::{Ethernet, Header as _, same_mac},
     maps::{FLOWS, count},
@@ -30,13 +30,13 @@ use crate::{
 /// Gives `None` to pass the frame on.
 #[inline(always)]
 pub fn shortcut(frame: Xdp, cx: &mut Context) -> Option<u32> {
+    cx.prepare()?;
     let (ethertype, mac) =
         frame.with(0, |link: &mut Ethernet| (link.ethertype, link.destination))?;
     let packet = &mut cx.packet;
-    if !Ethernet::carries_ip(ethertype)
-        || parse::usual(frame, ethertype, Ethernet::LENGTH, packet).is_none()
-        || !packet.is_ordinary()
-    {
+    packet.set_tuple(parse::usual_tuple(frame, ethertype, Ethernet::LENGTH)?);
+    parse::usual(frame, ethertype, Ethernet::LENGTH, packet)?;
+    if !packet.is_ordinary() {
         return None;
     }
 
@@ -46,7 +46,6 @@ pub fn shortcut(frame: Xdp, cx: &mut Context) -> Option<u32> {
     } else {
         (claims::owner(&packet.tuple, &mut cx.key)?, Direction::Reply)
     };
-    cx.now = context::now();
     let device = frame.device();
     let may_skip_conntrack = flow.mode.intersects(Mode::SHORTCUT | Mode::RELAYED)
         || flow.is_in_midstream(packet.tuple.protocol);

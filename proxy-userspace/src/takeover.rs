@@ -56,7 +56,7 @@ impl Takeover {
         );
         // In doubt, there are flows to keep.
         let has_rules = !rules::find().is_ok_and(|found| found.is_empty());
-        let is_new_here = maps.addresses.usage()?.entries == 0;
+        let is_new_here = maps.are_new() || maps.addresses.usage()?.entries == 0;
         let mut heir = None;
         if has_rules || is_new_here {
             heir = Heir::begin(maps.clone())

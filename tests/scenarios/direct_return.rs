@@ -1,6 +1,6 @@
 //! Direct server return. The router sends to the first node, and the backend is on the second.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, thread};
 
 use anyhow::{Context, Result, ensure};
 use lab::{
@@ -39,6 +39,8 @@ pub fn scenarios() -> Vec<Scenario> {
             .spoils_cluster(),
         Scenario::new(maglev_connection_survives_a_move_and_the_first_nodes_loss)
             .only(in_tc_and_xdp),
+        Scenario::new(moved_connection_waits_until_its_backends_node_is_known)
+            .only(Shape::is_default),
         Scenario::new(only_nodes_are_unwrapped_and_only_for_local_backends).only(Shape::is_default),
     ]
 }
@@ -190,15 +192,17 @@ fn errors_reach_the_backend_across_subnets(lab: &Lab) -> Result<()> {
     sees_client(lab, answer.peer)
 }
 
+fn route_by(lab: &Lab, to: SocketAddr, node: usize) -> Result<()> {
+    let next_hop = lab.node(node).address(lab.family);
+    lab.router
+        .ip(&format!("route replace {} via {next_hop}", to.ip()))
+}
+
 fn maglev_connection_survives_a_move_and_the_first_nodes_loss(lab: &Lab) -> Result<()> {
     let (a, b) = (lab.add_pod("a", 0)?, lab.add_pod("b", 1)?);
     let web = direct(lab, &a).backends(&[&a, &b]);
     let (_, to) = published(lab, web.annotated("sluice/algorithm", "maglev"))?;
-    let route_by = |node: usize| {
-        let next_hop = lab.node(node).address(lab.family);
-        lab.router
-            .ip(&format!("route replace {} via {next_hop}", to.ip()))
-    };
+    let route_by = |node| route_by(lab, to, node);
     let open = || -> Result<Vec<_>> {
         let open = |_| {
             let mut connection = lab.outside_client.connect(to)?;
@@ -226,6 +230,33 @@ fn maglev_connection_survives_a_move_and_the_first_nodes_loss(lab: &Lab) -> Resu
         "link set {port} master lan\nroute delete {}",
         to.ip()
     ))
+}
+
+/// As on a node that has just joined, and has yet to list the others.
+fn moved_connection_waits_until_its_backends_node_is_known(lab: &Lab) -> Result<()> {
+    let backend = lab.add_pod("backend", 1)?;
+    let web = direct(lab, &backend).annotated("sluice/algorithm", "maglev");
+    let (web, to) = published(lab, web)?;
+    route_by(lab, to, 1)?;
+    let mut connection = lab.outside_client.connect(to)?;
+    let before = connection.ask()?;
+
+    let mut slice = web.slice(lab.family);
+    slice["endpoints"][0]["nodeName"] = "unlisted".into();
+    lab.apply_object(&slice)?;
+    lab.settle()?;
+    route_by(lab, to, 0)?;
+    let dropped = lab.node(0).counter("no_route")?;
+    thread::scope(|scope| {
+        let asked = scope.spawn(|| connection.ask());
+        eventually("the request is dropped", || {
+            ensure!(asked.is_finished() || lab.node(0).counter("no_route")? > dropped);
+            Ok(())
+        })?;
+        lab.apply(&web)?;
+        asked.join().expect("asking never panics")?.is(&before)
+    })?;
+    lab.router.ip(&format!("route delete {}", to.ip()))
 }
 
 /// What follows the UDP header of a wrapper.

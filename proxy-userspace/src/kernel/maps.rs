@@ -56,6 +56,13 @@ macro_rules! maps {
                 })
             }
 
+            /// Opens maps that this process has just made and pinned.
+            pub fn open_new() -> Result<Self> {
+                let mut maps = Self::open()?;
+                $(maps.$name.is_new = true;)+
+                Ok(maps)
+            }
+
             pub fn usage(&self) -> Result<Vec<Usage>> {
                 Ok(vec![$(self.$name.usage()?),+])
             }
@@ -88,6 +95,10 @@ maps! {
 }
 
 impl Maps {
+    pub fn are_new(&self) -> bool {
+        self.flows.is_new
+    }
+
     pub fn settings(&self) -> Result<Settings> {
         let table = self.settings.lock().unwrap_or_else(PoisonError::into_inner);
         Ok(table.get(&0)?.unwrap_or_default())

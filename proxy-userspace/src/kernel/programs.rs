@@ -124,7 +124,11 @@ impl Loaded {
         for name in [INGRESS, EGRESS, LOOPBACK] {
             programs.classifier(name)?;
         }
-        Ok((programs, Maps::open()?))
+        let maps = match self.found.layout {
+            Some(_) => Maps::open()?,
+            None => Maps::open_new()?,
+        };
+        Ok((programs, maps))
     }
 }
 

@@ -63,6 +63,9 @@ pub struct Table<K, V> {
     map: Arc<MapData>,
     pub name: &'static str,
     pub capacity: u32,
+    /// Whether this process has made the map, so that it has nothing from before. Even an empty
+    /// map takes milliseconds to read.
+    pub is_new: bool,
     entry: PhantomData<(K, V)>,
 }
 
@@ -87,6 +90,7 @@ impl<K: Pod, V: Pod> Table<K, V> {
             map: Arc::new(map),
             name,
             capacity: info.max_entries(),
+            is_new: false,
             entry: PhantomData,
         })
     }

@@ -7,14 +7,12 @@ use std::{
 };
 
 use anyhow::Result;
-use proxy_common::node::{FastPath, Obstacles};
+use proxy_common::node::{FastPath, Obstacles, RELAY_PORT};
 
 use super::{Findings, frontends::Frontends, warnings_or};
 use crate::{
     devices::survey::survey, plan::Family, route, takeover::ipvs, tuning::obstacles::Lookout,
 };
-
-const RELAY_PORT: u16 = 20942;
 
 fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread()

@@ -115,7 +115,9 @@ pub struct Mirror<K, V, Kept = V> {
 impl<K: Copy + Ord, V: Copy, Kept: Summary<V>> Mirror<K, V, Kept> {
     pub fn adopt(store: Box<dyn Store<K, V>>) -> Result<Self> {
         let mut entries = Vec::new();
-        store.read(&mut |key, value| entries.push((*key, Kept::of(value))))?;
+        if !store.is_new() {
+            store.read(&mut |key, value| entries.push((*key, Kept::of(value))))?;
+        }
         Ok(Self {
             entries: entries.into_iter().collect(),
             store,

@@ -19,6 +19,10 @@ pub type Progress = (usize, Result<()>);
 
 pub trait Store<K, V> {
     fn name(&self) -> &'static str;
+    /// Whether it is known to have nothing from an earlier agent.
+    fn is_new(&self) -> bool {
+        false
+    }
     fn read(&self, visit: &mut dyn FnMut(&K, &V)) -> Result<()>;
     fn put(&self, keys: &[K], values: &[V]) -> Progress;
     fn remove(&self, keys: &[K]) -> Progress;
@@ -27,6 +31,10 @@ pub trait Store<K, V> {
 impl<K: Pod, V: Pod> Store<K, V> for Table<K, V> {
     fn name(&self) -> &'static str {
         self.name
+    }
+
+    fn is_new(&self) -> bool {
+        self.is_new
     }
 
     fn read(&self, visit: &mut dyn FnMut(&K, &V)) -> Result<()> {
@@ -60,6 +68,10 @@ impl<S> Signalling<S> {
 impl<K, V, S: Store<K, V>> Store<K, V> for Signalling<S> {
     fn name(&self) -> &'static str {
         self.0.name()
+    }
+
+    fn is_new(&self) -> bool {
+        self.0.is_new()
     }
 
     fn read(&self, visit: &mut dyn FnMut(&K, &V)) -> Result<()> {

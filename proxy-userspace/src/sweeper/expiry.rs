@@ -21,6 +21,8 @@ use crate::{
 };
 
 const PERIOD: Duration = Duration::from_secs(15);
+/// Nothing in new maps is over yet, so the first sync and the first sweep of conntrack go first.
+const HEAD_START: Duration = Duration::from_secs(2);
 /// Leftover claims are rare, and finding them takes a lookup for each claim there is.
 const PASSES_PER_CLAIM_CHECK: u64 = 20;
 /// A connection that is silent for so many milliseconds after a reset has heeded it.
@@ -29,6 +31,9 @@ const RESET_IS_FINAL: u32 = 2000;
 type Addresses = watch::Receiver<BTreeSet<IpAddr>>;
 
 pub async fn run(maps: Arc<Maps>, mut addresses: Addresses, metrics: Metrics) -> Result<()> {
+    if maps.are_new() {
+        tokio::time::sleep(HEAD_START).await;
+    }
     let mut last_pass = None;
     for pass in 0_u64.. {
         addresses.mark_unchanged();

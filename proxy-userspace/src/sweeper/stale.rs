@@ -1,6 +1,7 @@
 //! Deletes conntrack's stale UDP entries, after the first sync and after each change to a UDP port.
 
 use std::{
+    collections::HashMap,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -8,6 +9,7 @@ use std::{
 use anyhow::Result;
 use proxy_common::{
     flow::{Flow, Mode},
+    net::Socket,
     service::ServiceId,
 };
 use tokio::{sync::watch, time::sleep};
@@ -45,7 +47,11 @@ struct Swept {
 impl Sweeper {
     /// Must come before the first sync, to know what was deleted while no agent ran.
     pub fn new(maps: Arc<Maps>, metrics: Metrics) -> Result<Self> {
-        let [v4, v6] = View::read(&maps)?;
+        let [v4, v6] = if maps.are_new() {
+            Default::default()
+        } else {
+            View::read(&maps)?
+        };
         let families = [(Family::V4, v4), (Family::V6, v6)].map(|(family, view)| Swept {
             family,
             view,
@@ -94,14 +100,14 @@ impl Sweeper {
         for (swept, view) in self.families.iter_mut().zip(View::read(&self.maps)?) {
             swept.is_due |= swept.view != view;
             if swept.is_due && (swept.view.has_frontends() || view.has_frontends()) {
-                let (start, mut table) = (Instant::now(), Conntrack::open()?);
+                let (start, mut sweep) = (Instant::now(), Sweep::begin(&self.maps)?);
                 let judge = Judge::new(&swept.view, &view);
                 let dumped = conntrack::each_udp(swept.family, |entry| {
-                    sweep_entry(&self.maps, &mut table, entry, judge.verdict(entry))
+                    sweep.carry_out(judge.verdict(entry), entry)
                 });
                 // A dump that broke off counts as far as it got.
-                let flushed = table.flush();
-                let (took, deleted) = (start.elapsed(), table.deleted());
+                let flushed = sweep.table.flush();
+                let (took, deleted) = (start.elapsed(), sweep.table.deleted());
                 self.metrics.record(swept.family, took, deleted);
                 debug!("deleted {deleted} stale UDP entries in {took:?}");
                 dumped.and(flushed)?;
@@ -113,24 +119,60 @@ impl Sweeper {
 }
 
 /// A view may have been read in the middle of a sync, so the maps have the last word.
-fn sweep_entry(maps: &Maps, table: &mut Conntrack, entry: &Entry, verdict: Verdict) -> Result<()> {
-    let (key, reached) = (&entry.original, entry.reply.from());
-    match verdict {
-        Verdict::Misdirected if !maps.keeps_flow(&key.to(), &reached)? => {
-            let is_its_record =
-                |flow: &Flow| flow.mode.contains(Mode::INHERITED) && flow.backend(key) == reached;
-            maps.end_flow_if(key, is_its_record)?;
-            table.delete(entry)
-        }
-        Verdict::Abandoned if !is_in_use(maps, entry)? => table.delete(entry),
-        _ => Ok(()),
-    }
+struct Sweep<'a> {
+    maps: &'a Maps,
+    table: Conntrack,
+    /// What the maps have lately said of a frontend and a backend.
+    answers: HashMap<(Socket, Socket), bool>,
+    questions: usize,
 }
 
-fn is_in_use(maps: &Maps, entry: &Entry) -> Result<bool> {
-    match maps.owner(&entry.original.reversed())? {
-        None => Ok(false),
-        Some((_, flow)) if flow.service == ServiceId::NONE => Ok(true),
-        Some((key, flow)) => maps.keeps_flow(&key.to(), &flow.backend(&key)),
+impl<'a> Sweep<'a> {
+    /// How many entries an answer lasts for: about a millisecond's worth.
+    const ANSWERS_LAST: usize = 128;
+
+    fn begin(maps: &'a Maps) -> Result<Self> {
+        Ok(Self {
+            maps,
+            table: Conntrack::open()?,
+            answers: HashMap::new(),
+            questions: 0,
+        })
+    }
+
+    fn carry_out(&mut self, verdict: Verdict, entry: &Entry) -> Result<()> {
+        let (key, reached) = (&entry.original, entry.reply.from());
+        match verdict {
+            Verdict::Misdirected if !self.keeps_flow(key.to(), reached)? => {
+                let is_its_record = |flow: &Flow| {
+                    flow.mode.contains(Mode::INHERITED) && flow.backend(key) == reached
+                };
+                self.maps.remove_record_if(key, is_its_record)?;
+                self.table.delete(entry)
+            }
+            Verdict::Abandoned if !self.is_in_use(entry)? => self.table.delete(entry),
+            _ => Ok(()),
+        }
+    }
+
+    fn is_in_use(&self, entry: &Entry) -> Result<bool> {
+        match self.maps.owner(&entry.original.reversed())? {
+            None => Ok(false),
+            Some((_, flow)) if flow.service == ServiceId::NONE => Ok(true),
+            Some((key, flow)) => self.maps.keeps_flow(&key.to(), &flow.backend(&key)),
+        }
+    }
+
+    fn keeps_flow(&mut self, dialled: Socket, backend: Socket) -> Result<bool> {
+        self.questions += 1;
+        if self.questions.is_multiple_of(Self::ANSWERS_LAST) {
+            self.answers.clear();
+        }
+        if let Some(&answer) = self.answers.get(&(dialled, backend)) {
+            return Ok(answer);
+        }
+        let answer = self.maps.keeps_flow(&dialled, &backend)?;
+        self.answers.insert((dialled, backend), answer);
+        Ok(answer)
     }
 }

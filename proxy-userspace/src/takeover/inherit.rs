@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::Result;
+use bytemuck::Pod;
 use proxy_common::{
     flow::{Claim, Flow, Mode, Sent},
     net::{Protocol, Tuple},
@@ -20,7 +21,7 @@ use tracing::{info, warn};
 
 use crate::{
     conntrack::{self, Arrivals, Entry, Stage},
-    kernel::{self, maps::Maps},
+    kernel::{self, maps::Maps, table::Table},
 };
 
 pub struct Heir {
@@ -32,7 +33,11 @@ impl Heir {
     /// Inherits the flows that there are.
     pub fn begin(maps: Arc<Maps>) -> Result<Self> {
         let arrivals = Arrivals::subscribe()?;
-        let count = inherit_all(&maps)?;
+        let count = if maps.are_new() {
+            fill(&maps)?
+        } else {
+            inherit_all(&maps)?
+        };
         if count > 0 {
             info!("{count} flows from before Sluice stay with conntrack");
         }
@@ -61,6 +66,68 @@ impl Heir {
     }
 }
 
+/// For maps that no program writes yet, so that nothing has to be looked up first.
+fn fill(maps: &Maps) -> Result<u64> {
+    let (timeouts, mut count) = (maps.settings()?.timeouts, 0);
+    let mut flows = maps.all_flows().map(Batch::new);
+    let mut claims = maps.all_claims().map(Batch::new);
+    let dumped = conntrack::each_redirected(|entry| {
+        let key = entry.original;
+        if let Some(flow) = record_of(entry, kernel::now()?, &timeouts) {
+            let tier = usize::from(!flow.mode.contains(Mode::CONFIRMED));
+            flows[tier].push(key, flow);
+            for reply in flow.claims(&key) {
+                claims[tier].push(reply, Claim::new(&key, flow.opened_at));
+            }
+            count += 1;
+        }
+        Ok(())
+    });
+    flows.iter_mut().for_each(Batch::write);
+    claims.iter_mut().for_each(Batch::write);
+    dumped.map(|()| count)
+}
+
+struct Batch<'a, V> {
+    table: &'a Table<Tuple, V>,
+    keys: Vec<Tuple>,
+    values: Vec<V>,
+}
+
+impl<'a, V: Pod> Batch<'a, V> {
+    const LENGTH: usize = 256;
+
+    fn new(table: &'a Table<Tuple, V>) -> Self {
+        Self {
+            table,
+            keys: Vec::new(),
+            values: Vec::new(),
+        }
+    }
+
+    fn push(&mut self, key: Tuple, value: V) {
+        self.keys.push(key);
+        self.values.push(value);
+        if self.keys.len() == Self::LENGTH {
+            self.write();
+        }
+    }
+
+    fn write(&mut self) {
+        if let (_, Err(error)) = self.table.put_all(&self.keys, &self.values) {
+            warn_once(&error);
+        }
+        self.keys.clear();
+        self.values.clear();
+    }
+}
+
+/// A flow that finds its table full must not cost the others theirs.
+fn warn_once(error: &anyhow::Error) {
+    static WARNED: Once = Once::new();
+    WARNED.call_once(|| warn!("some flows from before Sluice will break: {error:#}"));
+}
+
 fn inherit_all(maps: &Maps) -> Result<u64> {
     let (timeouts, mut count) = (maps.settings()?.timeouts, 0);
     conntrack::each_redirected(|entry| {
@@ -85,12 +152,9 @@ fn inherit(maps: &Maps, entry: &Entry, timeouts: &Timeouts) -> Result<bool> {
     if maps.flow(key)?.is_some_and(|known| !is_outdated(&known)) {
         return Ok(false);
     }
-    // One that finds the table full must not cost the others theirs.
-    Ok(file(maps, key, &flow).unwrap_or_else(|error| {
-        static WARNED: Once = Once::new();
-        WARNED.call_once(|| warn!("some flows from before Sluice will break: {error:#}"));
-        false
-    }))
+    Ok(file(maps, key, &flow)
+        .inspect_err(warn_once)
+        .unwrap_or(false))
 }
 
 /// A connection that has closed gets none, so that the next from its port is Sluice's.
