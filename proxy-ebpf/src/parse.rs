@@ -13,7 +13,7 @@ use crate::{
     global::global,
     headers::{
         Be16, Chunk, Ethernet, Extension, Header as _, ICMP, ICMPV6, Icmp, Ipv4, Ipv6, Ports, Sctp,
-        Tcp, Udp, v4_address, v6_address,
+        Tcp, Udp, join, v4_address, v6_address,
     },
     skb::Skb,
 };
@@ -96,7 +96,10 @@ impl Packet {
     /// Stores whole words, since those are what is loaded next.
     #[inline(always)]
     pub fn set_tuple(&mut self, tuple: Tuple) {
-        *cast_mut(&mut self.tuple) = tuple.words();
+        let [.., rest]: &mut [u64; 5] = cast_mut(&mut self.tuple);
+        *rest = u64::from(join([tuple.source_port, tuple.destination_port]))
+            | u64::from(tuple.protocol.number) << 32;
+        (self.tuple.source, self.tuple.destination) = (tuple.source, tuple.destination);
     }
 
     /// Whether a flow may start with this packet.

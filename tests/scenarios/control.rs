@@ -11,7 +11,7 @@ mod verify;
 
 use lab::{Scenario, Shape};
 
-/// None of this depends on the network, the fast path or the family.
+/// None of this should depend on the network, the fast path or the family.
 pub fn scenarios() -> Vec<Scenario> {
     let topics = [
         access::scenarios(),

@@ -1,6 +1,6 @@
 //! Direct server return. The router sends to the first node, and the backend is on the second.
 
-use std::{net::SocketAddr, thread};
+use std::net::SocketAddr;
 
 use anyhow::{Context, Result, ensure};
 use lab::{
@@ -247,15 +247,13 @@ fn moved_connection_waits_until_its_backends_node_is_known(lab: &Lab) -> Result<
     lab.settle()?;
     route_by(lab, to, 0)?;
     let dropped = lab.node(0).counter("no_route")?;
-    thread::scope(|scope| {
-        let asked = scope.spawn(|| connection.ask());
-        eventually("the request is dropped", || {
-            ensure!(asked.is_finished() || lab.node(0).counter("no_route")? > dropped);
-            Ok(())
-        })?;
-        lab.apply(&web)?;
-        asked.join().expect("asking never panics")?.is(&before)
+    connection.send("who")?;
+    eventually("the request is dropped", || {
+        ensure!(lab.node(0).counter("no_route")? > dropped);
+        Ok(())
     })?;
+    lab.apply(&web)?;
+    eventually("it is sent again", || connection.receive()?.is(&before))?;
     lab.router.ip(&format!("route delete {}", to.ip()))
 }
 

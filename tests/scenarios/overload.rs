@@ -26,9 +26,9 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(three_kinds_of_flow_share_few_ports),
         Scenario::new(idle_connection_lasts_a_day_and_is_then_reset),
     ] {
-        let scenario = scenario.on_manifests();
-        all.push(scenario.only(Shape::is_default).in_one_family());
-        all.push(scenario.long().only(|shape| !shape.is_default()));
+        let everyday = scenario.only(Shape::is_default).in_one_family();
+        all.push(everyday.on_manifests().widened());
+        all.push(scenario.on_manifests().only(Shape::has_xdp).long());
     }
     all
 }

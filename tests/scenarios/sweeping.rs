@@ -1,5 +1,6 @@
 //! Stale UDP flows, in conntrack and in the maps.
 
+mod faults;
 mod one_way;
 pub mod table;
 
@@ -25,11 +26,18 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(flapping_endpoint_costs_the_same_beside_a_crowd_of_flows),
     ];
     let by_default = [
-        Scenario::new(service_deleted_with_the_agent_down_loses_its_entries).on_manifests(),
+        Scenario::new(service_deleted_with_the_agent_down_loses_its_entries)
+            .widened()
+            .on_manifests(),
+        Scenario::new(faults::sweep_outlasts_a_broken_dump_and_vanishing_entries)
+            .on_manifests()
+            .in_one_family()
+            .widened(),
         Scenario::new(reset_that_conntrack_missed_ends_its_entry)
             .on_manifests()
             .in_one_family(),
         Scenario::new(nothing_is_swept_before_the_lists_are_complete)
+            .widened()
             .in_one_family()
             .long(),
     ];

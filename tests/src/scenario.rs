@@ -66,6 +66,10 @@ impl Shape {
         self.network == Network::Routed && matches!(self.proxy, Proxy::Sluice { xdp: false, .. })
     }
 
+    pub fn has_xdp(self) -> bool {
+        matches!(self.proxy, Proxy::Sluice { xdp: true, .. })
+    }
+
     /// One shape in all: Sluice with its defaults, on the routed network.
     pub fn is_default(self) -> bool {
         self.network == Network::Routed && self.proxy == Proxy::SLUICE
@@ -197,6 +201,7 @@ pub struct Scenario {
     spoils_cluster: bool,
     is_long: bool,
     is_sampled: bool,
+    is_widened: bool,
 }
 
 impl Scenario {
@@ -212,6 +217,7 @@ impl Scenario {
             spoils_cluster: false,
             is_long: false,
             is_sampled: false,
+            is_widened: false,
         }
     }
 
@@ -260,9 +266,26 @@ impl Scenario {
         }
     }
 
-    fn plays_on(self, shape: Shape, is_long_run: bool) -> bool {
+    /// Under `--long`, also plays with each value of `--fast-path`, and in both families.
+    pub fn widened(self) -> Self {
+        Self {
+            is_widened: true,
+            ..self
+        }
+    }
+
+    /// The families that it plays in, on `shape`.
+    fn families_on(self, shape: Shape, is_long_run: bool) -> &'static [Family] {
         let is_long = self.is_long || shape.is_long() || self.is_sampled && !shape.is_sample();
-        self.source == shape.source && (self.applies)(shape) && (is_long_run || !is_long)
+        if self.source != shape.source {
+            &[]
+        } else if is_long_run && self.is_widened && shape.is_each_fast_path() {
+            &Family::BOTH
+        } else if (self.applies)(shape) && (is_long_run || !is_long) {
+            self.families
+        } else {
+            &[]
+        }
     }
 
     fn trial(self, shape: Shape, family: Family) -> Trial {
@@ -309,13 +332,11 @@ pub fn run(scenarios: &[Scenario]) -> ExitCode {
     let mut arguments = Arguments::from_args();
     arguments.test_threads = Some(1);
     let trials_on = |shape| -> Vec<_> {
-        let playing = scenarios
+        scenarios
             .iter()
-            .filter(|scenario| scenario.plays_on(shape, arguments.include_ignored));
-        playing
             .flat_map(|scenario| {
-                let families = scenario.families.iter();
-                families.map(move |&family| scenario.trial(shape, family))
+                let families = scenario.families_on(shape, arguments.include_ignored);
+                (families.iter()).map(move |&family| scenario.trial(shape, family))
             })
             .filter(|trial| !arguments.is_filtered_out(trial))
             .collect()

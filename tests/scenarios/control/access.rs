@@ -17,8 +17,8 @@ use crate::operator::restart_with;
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         Scenario::new(master_is_reached_with_the_service_account),
-        Scenario::new(dead_api_addresses_are_passed_over),
-        Scenario::new(no_service_can_cut_the_agent_off),
+        Scenario::new(dead_api_addresses_are_passed_over).widened(),
+        Scenario::new(no_service_can_cut_the_agent_off).widened(),
         Scenario::new(cluster_ip_is_refused_as_the_api_address),
     ]
 }

@@ -18,11 +18,11 @@ const STALENESS: &str = "sluice_api_staleness_seconds";
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
-        Scenario::new(changes_during_an_outage_are_caught_up_with),
-        Scenario::new(restart_without_the_api_server_moves_no_flow),
-        Scenario::new(dead_watch_is_replaced),
+        Scenario::new(changes_during_an_outage_are_caught_up_with).widened(),
+        Scenario::new(restart_without_the_api_server_moves_no_flow).widened(),
+        Scenario::new(dead_watch_is_replaced).widened(),
         Scenario::new(dead_watch_is_replaced_within_a_minute_by_default).long(),
-        Scenario::new(nothing_is_written_from_a_partial_list),
+        Scenario::new(nothing_is_written_from_a_partial_list).widened(),
     ]
 }
 

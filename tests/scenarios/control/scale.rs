@@ -14,7 +14,7 @@ const ENTRIES: &str = "sluice_sync_entries";
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
-        Scenario::new(burst_of_slices_holds_up_no_other_change),
+        Scenario::new(burst_of_slices_holds_up_no_other_change).widened(),
         Scenario::new(ten_thousand_services_fit_and_a_change_writes_only_itself)
             .long()
             .spoils_cluster(),

@@ -17,7 +17,7 @@ const ROOM: usize = 64;
 
 pub fn scenarios() -> Vec<Scenario> {
     [
-        Scenario::new(churn_leaks_nothing_and_overflow_heals),
+        Scenario::new(churn_leaks_nothing_and_overflow_heals).widened(),
         Scenario::new(ten_thousand_cycles_leak_nothing).long(),
     ]
     .map(|it| {

@@ -12,6 +12,7 @@ use crate::configuration::shell;
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         Scenario::new(cleanup_leaves_the_node_as_it_was)
+            .widened()
             .only(super::with_xdp)
             .in_one_family()
             .spoils_cluster(),

@@ -5,8 +5,8 @@ use std::{net::SocketAddr, process::Command};
 use anyhow::{Context, Result, ensure};
 use aya::programs::TcAttachType::{Egress, Ingress};
 use lab::{
-    Frontend, Lab, Load, Machine, Probes, Protocol, Scenario, Shape, UPLINK, address::NODES,
-    eventually,
+    Family, Frontend, Lab, Load, Machine, Probes, Protocol, Scenario, Shape, UPLINK,
+    address::NODES, eventually,
 };
 use proxy_common::node::{Attachment, Device, Hooks};
 use serde_json::json;
@@ -28,13 +28,11 @@ pub fn scenarios() -> Vec<Scenario> {
             lost_filter_comes_back_and_one_ahead_is_reported,
         ))
         .spoils_cluster(),
-        once(Scenario::new(lost_attachments_pins_and_entries_come_back)),
+        once(Scenario::new(lost_attachments_pins_and_entries_come_back).widened()),
         once(Scenario::new(removed_folder_of_pins_comes_back)).spoils_cluster(),
         once(Scenario::new(program_put_ahead_is_overtaken_with_no_gap)),
-        once(Scenario::new(
-            restarts_leave_other_programs_and_one_copy_of_ours,
-        ))
-        .spoils_cluster(),
+        once(Scenario::new(restarts_leave_other_programs_and_one_copy_of_ours).widened())
+            .spoils_cluster(),
         once(Scenario::new(
             foreign_xdp_program_stays_and_the_device_is_served_by_tc,
         ))
@@ -87,20 +85,23 @@ fn lost_attachments_pins_and_entries_come_back(lab: &Lab) -> Result<()> {
     node.run(&format!(
         "bpftool link detach pinned {PINS}/links/{pod}-ingress"
     ))?;
+    // With its pin, an XDP link goes too.
+    let has_xdp = lab.shape.has_xdp();
     node.run(&format!(
-        "rm {PINS}/links/{uplink}-xdp {PINS}/maps/flows {PINS}/programs/sluice_out"
+        "rm -f {PINS}/links/{uplink}-xdp {PINS}/maps/flows {PINS}/programs/sluice_out"
     ))?;
     node.run(&format!(
         "bpftool map delete pinned {PINS}/maps/devices key {}",
         spelt(&uplink)
     ))?;
 
-    becomes("the repairs", &[2.0, 2.0, 1.0], counts)?;
+    let attachments = if has_xdp { 2.0 } else { 1.0 };
+    becomes("the repairs", &[attachments, 2.0, 1.0], counts)?;
     becomes("the uplink's entry", &before, entry)?;
     becomes("the pod's hook", &["sluice_in"], || {
         tcx_chain(node, stage.client.link(), Ingress)
     })?;
-    becomes("XDP", &true, || {
+    becomes("XDP", &has_xdp, || {
         Ok(node
             .run(&format!("ip link show {UPLINK}"))?
             .contains("prog/xdp"))
@@ -183,7 +184,7 @@ fn restarts_leave_other_programs_and_one_copy_of_ours(lab: &Lab) -> Result<()> {
     let (node, stage) = (lab.node(0), Stage::new(lab)?);
     let senders: [&Machine; 3] = [&lab.router, &lab.outside_server, &lab.outside_client];
     let stranger = |n: usize, place| {
-        Stranger::new(Some(senders[n].address(lab.family)))?.on(node, UPLINK, Ingress, place)
+        Stranger::new(Some(senders[n].address(Family::V4)))?.on(node, UPLINK, Ingress, place)
     };
     node.agent.stop()?;
     node.run(&format!("tc qdisc add dev {UPLINK} clsact"))?;
@@ -197,7 +198,7 @@ fn restarts_leave_other_programs_and_one_copy_of_ours(lab: &Lab) -> Result<()> {
         node.agent.start()?;
         for sender in senders {
             let socket = sender.enter(|| Ok(std::net::UdpSocket::bind("0.0.0.0:0")?))?;
-            socket.send_to(b"count me", node.endpoint(lab.family))?;
+            socket.send_to(b"count me", node.endpoint(Family::V4))?;
         }
         let counts = || {
             strangers

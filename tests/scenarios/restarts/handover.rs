@@ -21,15 +21,17 @@ use crate::{
 pub fn scenarios() -> Vec<Scenario> {
     let once = |scenario: Scenario| scenario.only(Shape::is_default).in_one_family();
     vec![
-        Scenario::new(upgrade_drops_no_flow_and_no_health_check).only(Shape::is_default),
+        Scenario::new(upgrade_drops_no_flow_and_no_health_check)
+            .widened()
+            .only(Shape::is_default),
         once(Scenario::new(
             replaced_agent_writes_nothing_until_its_successor_is_gone,
         )),
         once(Scenario::new(
             agent_that_cannot_reach_the_api_displaces_none,
         )),
-        once(Scenario::new(health_checks_ignore_a_lost_api_server)),
-        once(Scenario::new(build_that_fails_to_load_changes_nothing)).on_manifests(),
+        once(Scenario::new(health_checks_ignore_a_lost_api_server).widened()),
+        once(Scenario::new(build_that_fails_to_load_changes_nothing).widened()).on_manifests(),
         once(Scenario::new(other_users_cannot_touch_the_lock)).on_manifests(),
     ]
 }

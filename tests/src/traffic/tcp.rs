@@ -88,13 +88,13 @@ impl Connection {
         Ok(SockRef::from(self.0.get_ref()).set_linger(Some(Duration::ZERO))?)
     }
 
-    fn send(&self, request: &str) -> io::Result<()> {
+    pub fn send(&self, request: &str) -> io::Result<()> {
         self.0
             .get_ref()
             .write_all(format!("{request}\n").as_bytes())
     }
 
-    fn receive(&mut self) -> Result<Outcome> {
+    pub fn receive(&mut self) -> Result<Outcome> {
         let mut line = String::new();
         match self.0.read_line(&mut line) {
             Ok(0) => Ok(Outcome::Broken),

@@ -50,6 +50,7 @@ pub fn for_the_lab() -> Result<()> {
             .rpm("conntrack-tools")
             .arch("conntrack-tools"),
         Tool::new("bpftool", "bpftool").arch("bpf"),
+        Tool::new("strace", "strace"),
     ])?;
     kernel::ensure_features()?;
     promtool::ensure()?;
