@@ -71,7 +71,7 @@ counters! {
     10 FlowTableFull "flow_table_full" Dropped,
     /// No source port toward the backend was free.
     11 PortsExhausted "ports_exhausted" Dropped,
-    /// The host has no route to the backend.
+    /// The host has no route to the backend, or a relayed packet none to the backend's node.
     12 NoRoute "no_route" Dropped,
     /// The node has no address of the flow's family to masquerade to.
     13 NoSourceAddress "no_source_address" Dropped,

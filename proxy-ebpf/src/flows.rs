@@ -4,7 +4,7 @@ use proxy_common::{
     counter::Counter,
     flow::{Direction, Flow, Mode, Phase},
     net::Protocol,
-    node::LOOPBACK,
+    node::{LOOPBACK, Obstacles},
     service::{ServiceId, Treatment},
     watch::Happening,
 };
@@ -163,7 +163,12 @@ global!(
         balance::route(key, cx.treatment, &cx.settings, plain_from, flow);
         // A connection from another node waits until it can be relayed. NAT would have it reset.
         if !cx.packet.can_open() && flow.mode.contains(Mode::TO_MASQUERADE) {
-            return Err(Counter::NoRoute);
+            let never_can = cx.settings.obstacles.contains(Obstacles::IPSEC);
+            return Err(if never_can {
+                Counter::UnknownConnection
+            } else {
+                Counter::NoRoute
+            });
         }
         Ok(())
     }

@@ -5,6 +5,7 @@
 //! direction whose packets no longer come out stays on the slow path.
 
 use proxy_common::{
+    counter::Counter,
     flow::{Control, Direction, Flow, Mode, Standing},
     net::Protocol,
     node::{DeviceRole, FastPath},
@@ -37,8 +38,11 @@ pub fn take(skb: Skb, cx: &mut Context, flow: &mut Flow, direction: Direction) -
     let is_ready = flow.leg(direction).hop.is_ready_from(skb.device());
     if flow.mode.contains(Mode::SHORTCUT) && cx.settings.fast_path == FastPath::ALL {
         if !is_ready {
-            if let Err(exit) = find_hop_unasked(skb, cx, flow, direction) {
-                return Some(exit).filter(|&exit| exit != Exit::Onward);
+            if !find_hop_unasked(skb, cx, flow, direction) {
+                return None;
+            }
+            if let Err(reason) = adopt_hop(cx, flow, direction) {
+                return Some(Exit::Stop(reason));
             }
             exit = Exit::Neighbour;
         }
@@ -129,13 +133,8 @@ global!(
 
 global!(
     /// Under `all`: sets the context's hop, if the packet came by the route back to its source and
-    /// has one on. Fails with [`Exit::Onward`] if the packet must take the stack.
-    fn find_hop_unasked(
-        skb: Skb,
-        cx: &mut Context,
-        flow: &mut Flow,
-        direction: Direction,
-    ) -> Result<(), Exit> {
+    /// has one on. If not, the packet must take the stack.
+    fn find_hop_unasked(skb: Skb, cx: &mut Context, flow: &mut Flow, direction: Direction) -> bool {
         cx.translated = cx.packet.tuple.reversed();
         cx.translated.destination = cx.packet.ip.source;
         let comes_from_its_source = route::leaves_by(skb, cx, routed_as(skb.device()));
@@ -147,14 +146,20 @@ global!(
 
         // Before its first packet has passed, the whole flow can still take the stack.
         let is_first = flow.forward.sent.is_empty();
-        if !has_hop || is_first && role_of_device(cx.hop.to).contains(DeviceRole::GUARDED_IN) {
-            if is_first {
-                flow.mode.remove(Mode::SHORTCUT);
-            }
-            return Err(Exit::Onward);
+        let is_found =
+            has_hop && !(is_first && role_of_device(cx.hop.to).contains(DeviceRole::GUARDED_IN));
+        if is_first && !is_found {
+            flow.mode.remove(Mode::SHORTCUT);
         }
+        is_found
+    }
+);
+
+global!(
+    /// Makes the context's hop the flow's.
+    fn adopt_hop(cx: &Context, flow: &mut Flow, direction: Direction) -> Result<(), Counter> {
         if flow.mode.contains(Mode::TO_MASQUERADE) {
-            claims::masquerade(cx, flow, cx.hop.to).map_err(Exit::Stop)?;
+            claims::masquerade(cx, flow, cx.hop.to)?;
         }
         // An error may come from anywhere on the path, and tells nothing of the flow's own route.
         if cx.packet.kind == Kind::Transport {

@@ -97,7 +97,7 @@ async fn serve(flags: &Flags, mut config: Config) -> Result<()> {
                 () = synced(agent.health.clone()), if !is_serving => {
                     is_serving = true;
                     handover.announce_serving()?;
-                    handover::close_soon(mem::take(&mut last_ports));
+                    tokio::spawn(handover::close(mem::take(&mut last_ports)));
                 }
                 asked = handover.asked(&mut lock) => break asked?,
             }
@@ -110,8 +110,12 @@ async fn serve(flags: &Flags, mut config: Config) -> Result<()> {
         last_ports = agent.ports;
         regained = tokio::select! {
             lock = handover.stand_by(ManuallyDrop::into_inner(lock), &mut last_ports) => Some(lock?),
-            () = stop.signalled() => return Ok(()),
+            () = stop.signalled() => None,
         };
+        if regained.is_none() {
+            handover::close(last_ports).await;
+            return Ok(());
+        }
         info!("the other agent has gone, so this one takes over again");
         config = Config::load(flags)?;
     }

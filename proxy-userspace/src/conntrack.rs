@@ -23,6 +23,7 @@ const SUBSYSTEM: u8 = 1;
 const NEW: u8 = 0;
 const GET: u8 = 1;
 const DELETE: u8 = 2;
+const GET_STATISTICS: u8 = 5;
 
 /// Deletions that are sent together. The errors of all of them fit into the socket's buffer.
 const BATCH: u64 = 128;
@@ -38,6 +39,11 @@ fn header(operation: u8, family: Option<Family>) -> Header {
 
 fn family_of(tuple: &Tuple) -> Family {
     Family::of(tuple.source.ip())
+}
+
+/// Asks a question whose answer does not matter.
+pub fn greet() -> Result<()> {
+    Netlink::netfilter()?.ask(header(GET_STATISTICS, None), |_| {}, |_| {})
 }
 
 /// Visits the UDP entries of one family, in all zones.

@@ -41,7 +41,8 @@ use self::{
     repairs::Repairs,
 };
 use crate::{
-    kernel::{maps::Maps, migration::Migration, netlink::Bell, programs::Programs},
+    kernel::{maps::Maps, migration::Migration, programs::Programs},
+    netlink::Bell,
     plan::surroundings::PodDetection,
 };
 
@@ -222,7 +223,7 @@ impl Devices {
             .filter(|index| !network.links.contains_key(index))
             .collect();
         for index in gone {
-            attach::forget(index)?;
+            self.attacher.forget(index)?;
             self.maps.attachments.remove(&index)?;
             self.maps.devices.remove(&index)?;
             self.attached.remove(&index);

@@ -2,7 +2,6 @@
 
 pub mod maps;
 pub mod migration;
-pub mod netlink;
 pub mod pins;
 pub mod programs;
 pub mod records;

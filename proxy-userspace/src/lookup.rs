@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use proxy_common::{
-    flow::{Claim, Flow},
+    flow::{Claim, Flow, Mode},
     net::{Socket, Tuple},
     node::AddressRole,
     service::{Frontend, Member},
@@ -62,27 +62,18 @@ impl Maps {
 
     /// Ends the flow at `key`, if it `is_over` when read just now. Gives whether it did.
     pub fn end_flow_if(&self, key: &Tuple, is_over: impl Fn(&Flow) -> bool) -> Result<bool> {
-        let ended = self.remove_record_if(key, is_over)?;
-        for reply in ended.iter().flat_map(|flow| flow.claims(key)) {
-            self.free_if_left_over(&reply)?;
-        }
-        Ok(ended.is_some())
-    }
-
-    /// The same with far fewer calls: it leaves the claims, which are harmless, to be found later.
-    pub fn remove_record_if(
-        &self,
-        key: &Tuple,
-        is_over: impl Fn(&Flow) -> bool,
-    ) -> Result<Option<Flow>> {
         for table in self.all_flows() {
             if let Some(flow) = table.get(key)?.filter(&is_over)
                 && table.remove(key)?
             {
-                return Ok(Some(flow));
+                // Leftover claims are harmless, and the tentative map recycles its own.
+                if flow.mode.contains(Mode::CONFIRMED) {
+                    (flow.claims(key)).try_for_each(|reply| self.free_if_left_over(&reply))?;
+                }
+                return Ok(true);
             }
         }
-        Ok(None)
+        Ok(false)
     }
 
     /// Removes the claim on `reply`, if its flow has gone.

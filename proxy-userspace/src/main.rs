@@ -90,7 +90,8 @@ fn main() -> ExitCode {
     match Cli::parse_from(config::with_subcommand(env::args_os())).command {
         Command::Run(flags) if flags.cleanup => done(cleanup::run()),
         Command::Run(flags) => done(agent::run(&flags)),
-        Command::Inspect(command) => answered(command.run(out)),
+        Command::Inspect(command @ inspect::Command::Explain(_)) => answered(command.run(out)),
+        Command::Inspect(command) => listed(command.run(out)),
         Command::Preflight(output) => answered(preflight::run(output, out)),
         Command::Verify(command) => answered(command.run(out)),
         Command::Cleanup { then_wait: false } => done(cleanup::run()),
@@ -101,7 +102,7 @@ fn main() -> ExitCode {
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "sluice", &mut script);
-            done(out.write_all(&script).map_err(Into::into))
+            listed(out.write_all(&script).map(|()| true).map_err(Into::into))
         }
     }
 }
@@ -116,11 +117,18 @@ fn answered(outcome: Result<bool>) -> ExitCode {
     outcome.map_or_else(|error| report(&error, 2), |yes| u8::from(!yes).into())
 }
 
-fn report(error: &anyhow::Error, code: u8) -> ExitCode {
-    if is_broken_pipe(error) {
-        return ExitCode::SUCCESS;
+/// Of a command that only lists: a reader that has had enough is no failure.
+fn listed(outcome: Result<bool>) -> ExitCode {
+    match outcome {
+        Err(error) if is_broken_pipe(&error) => ExitCode::SUCCESS,
+        other => answered(other),
     }
-    eprintln!("sluice: {error:#}");
+}
+
+fn report(error: &anyhow::Error, code: u8) -> ExitCode {
+    if !is_broken_pipe(error) {
+        eprintln!("sluice: {error:#}");
+    }
     code.into()
 }
 

@@ -1,8 +1,11 @@
-//! A blocking netlink socket for netfilter's subsystems.
+//! A blocking netlink socket, for what the packet crates cannot do.
 //!
-//! Their tables can have millions of entries, so a dump is read in place, a datagram at a time,
-//! and changes are sent many at once. The packet crates allocate for every attribute.
+//! Netfilter's tables can have millions of entries, and those crates allocate for every attribute.
+//! Here a dump is read in place, a datagram at a time, and changes are sent many at once. They also
+//! drop a message that has one attribute they cannot parse, and a dropped qdisc or filter would be
+//! one that the shortcut skips.
 
+mod bell;
 mod wire;
 
 use std::io;
@@ -17,7 +20,10 @@ use nix::{
 use rtnetlink::packet_core::{NLM_F_ACK, NLM_F_DUMP};
 
 use self::wire::Reply;
-pub use self::wire::{Attributes, Header, Writer};
+pub use self::{
+    bell::Bell,
+    wire::{Attributes, Header, Writer},
+};
 
 /// The kernel fills no larger datagram.
 const DATAGRAM: usize = 32 << 10;
@@ -57,14 +63,33 @@ impl Netlink {
         self.exchange(header.with(NLM_F_DUMP), filter, visit)
     }
 
+    /// The same, for a visitor that cannot fail, so that the socket can be used again.
+    pub fn dump_whole(
+        &mut self,
+        header: Header,
+        filter: impl FnOnce(&mut Writer),
+        visit: impl FnMut(Attributes<'_>),
+    ) -> Result<()> {
+        self.gather(header.with(NLM_F_DUMP), filter, visit)
+    }
+
     /// Makes one request, and visits its answer if it has one.
     pub fn ask(
         &mut self,
         header: Header,
         attributes: impl FnOnce(&mut Writer),
+        visit: impl FnMut(Attributes<'_>),
+    ) -> Result<()> {
+        self.gather(header.with(NLM_F_ACK), attributes, visit)
+    }
+
+    fn gather(
+        &mut self,
+        header: Header,
+        attributes: impl FnOnce(&mut Writer),
         mut visit: impl FnMut(Attributes<'_>),
     ) -> Result<()> {
-        self.exchange(header.with(NLM_F_ACK), attributes, |_, answer| {
+        self.exchange(header, attributes, |_, answer| {
             visit(answer);
             Ok(())
         })

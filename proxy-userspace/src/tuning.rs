@@ -9,7 +9,6 @@ mod sysctls;
 use std::{fs, time::Duration};
 
 use anyhow::Result;
-use netlink_sys::protocols::NETLINK_NETFILTER;
 use nix::{
     sys::resource::{Resource, getrlimit, setrlimit},
     unistd::{SysconfVar, sysconf},
@@ -22,7 +21,7 @@ use serde::Deserialize;
 use tracing::{debug, warn};
 
 use self::sysctls::{HASH_SIZE, Sysctls};
-use crate::{config::duration, kernel::netlink::Netlink};
+use crate::{config::duration, conntrack};
 
 const LARGEST_TABLE: u64 = 1 << 20;
 
@@ -90,9 +89,7 @@ fn too_strict(kernel: &Sysctls) -> Vec<(&'static str, u64)> {
 /// On a new node nothing has loaded the module yet, and the CNI will once it is too late to set
 /// it up. Any question over ctnetlink loads it.
 fn load_conntrack() {
-    const GET_STATISTICS: u16 = 1 << 8 | 5;
-    let netlink = Netlink::open(NETLINK_NETFILTER);
-    if let Err(error) = netlink.and_then(|mut netlink| netlink.ask(GET_STATISTICS, &[0; 4])) {
+    if let Err(error) = conntrack::greet() {
         debug!("conntrack is not loaded: {error}");
     }
 }

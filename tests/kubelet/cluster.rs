@@ -104,6 +104,7 @@ impl Cluster {
             .env("KUBECONFIG", self.folder.join("kubeconfig"))
             .env("NO_PROXY", "*")
             .env("API_HOST", API_NAME)
+            .env("API_PORT", "6443")
             .env("POD_CIDR", PODS.get(Family::V4).to_string())
             .env("REPOSITORY", "localhost/sluice")
             .env("NODE", "node-0");

@@ -36,6 +36,11 @@ pub fn lifetime(cluster: &Cluster) -> Result<()> {
     workloads.survive_a_rollout().context("in a rollout")?;
     workloads.survive_upgrades().context("in an upgrade")?;
     has_used_the_fast_path(cluster)?;
+    cluster.run(
+        "kubectl exec daemonset/sluice --namespace=kube-system -- sluice verify \
+            --config=/etc/sluice/config.yaml --hostname-override=$NODE \
+            --master=https://$API_HOST:$API_PORT",
+    )?;
 
     let [uninstall] = commands("Uninstall")?;
     cluster.run(&uninstall)?;
@@ -212,7 +217,7 @@ impl<'a> Workloads<'a> {
             // This agent runs, and shares the health port, but never hears from an API server.
             cluster.run(
                 "helm upgrade sluice helm/sluice --namespace kube-system --reuse-values \
-                    --set apiServer.port=1",
+                    --set apiServer.port=1 --set config.configSyncPeriod=9m",
             )?;
             cluster.await_output(
                 "kubectl get events --namespace=kube-system --field-selector=reason=Unhealthy \
@@ -226,6 +231,12 @@ impl<'a> Workloads<'a> {
             )?;
             let halted = cluster.run(AGENTS)?;
             ensure!(halted.contains("0/1") && halted.contains("1/1"), "{halted}");
+            // Each pod could start again, as after a reboot.
+            cluster.run(
+                "kubectl get configmap --namespace=kube-system $(kubectl get pods \
+                    --namespace=kube-system --selector=app.kubernetes.io/component=agent \
+                    --output='jsonpath={.items[*].spec.volumes[0].configMap.name}')",
+            )?;
             cluster.run(&roll_back)?;
             cluster.await_output(AGENTS, is_one_ready_pod)?;
             ensure!(name(cluster.run(AGENTS)?) == second, "the good pod went");

@@ -92,8 +92,14 @@ fn names(held: &[(String, Connection)]) -> String {
     names.concat()
 }
 
+/// The sweeper's audit can miscount a flow that opens just as it begins, until the next.
+fn keep_clear_of_the_audit(lab: &Lab) -> Result<()> {
+    crate::sweeping::hasten_expiry(lab)
+}
+
 fn least_connections_fills_a_new_backend_first(lab: &Lab) -> Result<()> {
     let (client, backends) = (&lab.outside_client, three_backends(lab)?);
+    keep_clear_of_the_audit(lab)?;
     let web = lab.publish(balanced(lab, "least-connections", &backends[..2]))?;
     let first = hold(client, &web, 12)?;
     ensure!(names(&first) == "aaaaaabbbbbb", "{}", names(&first));
@@ -108,6 +114,7 @@ fn least_connections_fills_a_new_backend_first(lab: &Lab) -> Result<()> {
 
 fn loads_follow_ends_healing_and_restarts(lab: &Lab) -> Result<()> {
     let (node, pod, backends) = (lab.node(0), lab.add_pod("client", 0)?, three_backends(lab)?);
+    keep_clear_of_the_audit(lab)?;
     let web = lab.publish(balanced(lab, "least-connections", &backends[..1]))?;
     let loads_are = |expected: &[i32]| {
         eventually("the loads are right", || {

@@ -129,6 +129,7 @@ fn first_node_knows_when_a_connection_opens_and_ends(lab: &Lab) -> Result<()> {
 fn commands_tell_of_direct_return(lab: &Lab) -> Result<()> {
     let (_backend, _, to) = far_backend(lab)?;
     let client = lab.outside_client.address(lab.family);
+    lab.outside_client.ask(Protocol::Udp, to)?;
     let home = lab.node(1).address(lab.family).to_string();
     let flows = format!("flows --address {}", to.ip());
     for (node, command, word) in [

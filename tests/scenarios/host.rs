@@ -18,9 +18,14 @@ pub fn scenarios() -> Vec<Scenario> {
             && matches!(shape.network, Network::Routed | Network::Vxlan)
     }
     vec![
-        Scenario::new(host_reaches_an_on_link_frontend_that_nobody_announces).only(with_reference),
-        Scenario::new(host_firewall_sees_no_invalid_packet).only(with_reference),
+        Scenario::new(host_reaches_an_on_link_frontend_that_nobody_announces)
+            .widened()
+            .only(with_reference),
+        Scenario::new(host_firewall_sees_no_invalid_packet)
+            .widened()
+            .only(with_reference),
         Scenario::new(host_needs_a_route_to_a_frontend)
+            .widened()
             .only(|shape| with_reference(shape) && shape.network == Network::Routed),
     ]
 }

@@ -21,7 +21,9 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(new_pod_is_answered_at_once),
         Scenario::new(renamed_and_recreated_links_are_served),
         Scenario::new(node_port_follows_addresses).only(Shape::is_sluice),
-        Scenario::new(changes_during_downtime_are_caught_up).only(distinct),
+        Scenario::new(changes_during_downtime_are_caught_up)
+            .widened()
+            .only(distinct),
     ]
 }
 

@@ -6,7 +6,9 @@ use anyhow::{Context, Result, ensure};
 use lab::{Lab, Outcome, Protocol, Scenario};
 use serde_json::{Value, json};
 
-use crate::operator::{METRICS_PORT, await_metric, metric, once, once_and_kube_proxy, scrape};
+use crate::operator::{
+    METRICS_PORT, await_idle, await_metric, metric, once, once_and_kube_proxy, scrape,
+};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
@@ -100,6 +102,7 @@ fn only_what_changed_is_written(lab: &Lab) -> Result<()> {
         lab.apply(&lab.service(&format!("bystander-{n}")).backends(&[&old]))?;
     }
     let web = lab.publish(lab.service("web").backends(&[&old]))?;
+    await_idle(lab)?;
     let (entries, syncs) = (metric(lab, "sluice_sync_entries")?, metric(lab, SYNCS)?);
 
     let mut node = lab.node(0).object();

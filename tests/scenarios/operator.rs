@@ -78,6 +78,14 @@ pub fn metric(lab: &Lab, series: &str) -> Result<f64> {
         .parse()?)
 }
 
+/// Waits for the end of the last sync, which [`Lab::settle`] may return in the middle of.
+pub fn await_idle(lab: &Lab) -> Result<()> {
+    ["service", "endpoint"].iter().try_for_each(|kind| {
+        let pending = format!("kubeproxy_sync_proxy_rules_{kind}_changes_pending");
+        await_metric(lab, &pending, 0.0)
+    })
+}
+
 pub fn await_metric(lab: &Lab, series: &str, expected: f64) -> Result<()> {
     eventually(&format!("{series} is {expected}"), || {
         let value = metric(lab, series)?;

@@ -22,14 +22,20 @@ pub fn scenarios() -> Vec<Scenario> {
         shape.is_sluice() && shape.network == Network::Routed
     }
     vec![
-        Scenario::new(closed_backend_port_refuses).only(tc),
-        Scenario::new(fragmented_datagrams_arrive_whole).only(tc),
+        Scenario::new(closed_backend_port_refuses)
+            .widened()
+            .only(tc),
+        Scenario::new(fragmented_datagrams_arrive_whole)
+            .widened()
+            .only(tc),
         Scenario::new(device_without_link_header_is_served)
+            .widened()
             .only(|shape| routed(shape) && tc(shape)),
         Scenario::new(transfers_find_the_path_mtu)
             .only(routed)
             .spoils_cluster(),
         Scenario::new(nodes_without_offloads_serve)
+            .widened()
             .only(|shape| routed(shape) && tc(shape))
             .in_one_family()
             .spoils_cluster(),

@@ -8,7 +8,7 @@ use std::{net::SocketAddr, thread, time::Duration};
 use anyhow::{Context, Result, ensure};
 use lab::{
     FastPath, Frontend, Lab, Machine, Network, Outcome, Protocol, Proxy, Scenario, Shape,
-    eventually,
+    eventually, within,
 };
 use socket2::{Domain, Socket, Type};
 
@@ -102,9 +102,14 @@ fn later_rule_stops_a_shortcut_flow(lab: &Lab) -> Result<()> {
     let established = "-m conntrack --ctstate ESTABLISHED -j ACCEPT";
     let _accept = Rule::add(lab, node, &format!("FORWARD -s {spared} {established}"))?;
     for talk in stopped.iter_mut().rev() {
-        eventually("the flow is stopped", || {
+        // One short silence may be a slow answer.
+        let (mut silences, enough) = (0, if matches!(talk, Talk::Tcp(_)) { 1 } else { 8 });
+        within(Duration::from_secs(20), "the flow is stopped", || {
             going_on.ask()?.answer()?;
-            talk.glance()?.is(&Outcome::TimedOut)
+            let is_silent = talk.glance()? == Outcome::TimedOut;
+            silences = if is_silent { silences + 1 } else { 0 };
+            ensure!(silences >= enough, "it goes on");
+            Ok(())
         })?;
     }
     for talk in &mut stopped[1..] {
@@ -182,7 +187,7 @@ fn shortcut_follows_routes_neighbours_and_mtus(lab: &Lab) -> Result<()> {
     lab.settle()?;
     ensure!(talk.glance()?.answer().is_err(), "the old route is in use");
     node.ip(&format!("route replace {address} dev {link} mtu 1300"))?;
-    eventually("the route is back", || talk.glance()?.answer())?;
+    eventually("the route is back", || talk.ask()?.answer())?;
     meter.sees_little_of(&mut talk)?;
 
     let mac = "02:00:00:00:00:99";

@@ -10,7 +10,7 @@ use anyhow::{Context as _, Result, ensure};
 use lab::{Frontend, Lab, Machine, Outcome, Protocol, Scenario, Shape, UPLINK, eventually};
 
 use self::table::{await_count, entries, ids, plant};
-use crate::operator::{HEALTH_PORT, await_metric, metric};
+use crate::operator::{HEALTH_PORT, await_idle, await_metric, metric};
 
 const UDP: &str = "-p udp";
 
@@ -253,6 +253,7 @@ fn crowd_of_stale_entries_goes_in_one_sweep(lab: &Lab) -> Result<()> {
 fn flapping_endpoint_costs_the_same_beside_a_crowd_of_flows(lab: &Lab) -> Result<()> {
     let (steady, flapping) = (lab.add_pod("steady", 0)?, lab.add_pod("flapping", 0)?);
     let dns = lab.publish(lab.service("dns").exposed().backends(&[&steady]))?;
+    await_idle(lab)?;
     let flap = || {
         let mut written = Vec::new();
         for backends in [&[&*steady, &flapping][..], &[&steady]] {
@@ -274,6 +275,10 @@ fn flapping_endpoint_costs_the_same_beside_a_crowd_of_flows(lab: &Lab) -> Result
 
     let to = dns.at(Frontend::LoadBalancer);
     lab.send_crowd(to, 2000)?;
+    // The backend answers in order, and each answer moves a flow to the other map.
+    eventually("the crowd is answered", || {
+        lab.node(0).ask(Protocol::Udp, steady.endpoint(lab.family))
+    })?;
     let flows = || {
         let listed = lab
             .node(0)

@@ -1,12 +1,14 @@
 //! A machine is a network namespace and a mount namespace, with a server that answers on it.
 
 use std::{
+    collections::{BTreeSet, VecDeque},
     fmt,
     fs::{self, File},
     net::{IpAddr, SocketAddr},
     os::fd::AsRawFd,
     panic,
     process::{self, Command},
+    sync::Mutex,
     thread,
 };
 
@@ -43,6 +45,10 @@ pub struct Machine {
     net: File,
     mounts: File,
     server: Option<Server>,
+    /// The source ports of its last UDP sockets.
+    pub(crate) recent_ports: Mutex<VecDeque<u16>>,
+    /// The links of its pods that have been dropped.
+    pub(crate) abandoned_links: Mutex<BTreeSet<String>>,
 }
 
 impl Machine {
@@ -63,6 +69,8 @@ impl Machine {
             net,
             mounts,
             server: None,
+            recent_ports: Mutex::default(),
+            abandoned_links: Mutex::default(),
         };
         machine.sysctl(SYSCTLS)?;
         machine.ip("link set lo up")?;

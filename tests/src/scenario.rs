@@ -192,6 +192,7 @@ impl Deref for Lab {
 /// After a failure the cluster is always built anew.
 #[derive(Clone, Copy)]
 #[must_use]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent")]
 pub struct Scenario {
     name: &'static str,
     play: &'static (dyn Fn(&Lab) -> Result<()> + Sync),

@@ -186,11 +186,11 @@ impl Handover {
 }
 
 /// Closes ports on which a newer listener has just begun.
-pub fn close_soon(mut ports: Parts) {
-    tokio::spawn(async move {
+pub async fn close(mut ports: Parts) {
+    if !ports.is_empty() {
         sleep(LAST_REQUESTS).await;
-        ports.shutdown().await;
-    });
+    }
+    ports.shutdown().await;
 }
 
 /// `sluice ready`.

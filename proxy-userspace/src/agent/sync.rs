@@ -102,16 +102,19 @@ pub async fn run(mut inputs: Inputs, maps: Arc<Maps>, mut audience: Audience) ->
             audience.metrics.record(scope, start.elapsed(), &report);
         }
         audience.tell_problems(&report, &cluster, &mut failures);
-        if failures.is_empty() {
-            audience.tell_success(&local, &surroundings);
-        }
-        let is_eligible = cluster.node().is_some_and(|node| !node.is_draining);
         if mem::replace(&mut scope, Scope::Partial) == Scope::Full {
             info!("serving {} Services", cluster.service_names().count());
         }
-        audience
-            .health
-            .send_modify(|health| health.is_node_eligible = is_eligible);
+        if failures.is_empty() {
+            audience.tell_success(&local, &surroundings);
+        }
+        // In one step, since the ports open as soon as the first sync is complete.
+        audience.health.send_modify(|health| {
+            health.is_node_eligible = cluster.node().is_some_and(|node| !node.is_draining);
+            if failures.is_empty() {
+                health.complete_sync(Timestamp::now());
+            }
+        });
 
         let most = arrivals.max_capacity();
         let pause = if failures.is_empty() {
@@ -162,7 +165,6 @@ impl Audience {
             .send_if_modified(|known| mem::replace(known, checks) != *known);
         self.metrics
             .complete(now, |family, policy| local.ports_elsewhere(family, policy));
-        self.health.send_modify(|health| health.complete_sync(now));
     }
 }
 

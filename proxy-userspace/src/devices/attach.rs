@@ -1,6 +1,7 @@
 //! Attaches programs so that they outlive the agent, and replaces them with no gap.
 
 use std::{
+    collections::BTreeMap,
     fs, mem,
     os::fd::{AsFd as _, BorrowedFd},
     path::{Path, PathBuf},
@@ -71,6 +72,8 @@ pub struct Attacher {
     /// Until the kernel shows that it has none. A `clsact` qdisc keeps the CNI's bandwidth plugin
     /// from adding its own, which TCX does not.
     use_tcx: bool,
+    /// Held open, so that a link outlasts the loss of its pin. Attaching anew can reset a NIC.
+    xdp_links: BTreeMap<u32, Link>,
 }
 
 impl Attacher {
@@ -78,6 +81,7 @@ impl Attacher {
         Self {
             programs,
             use_tcx: !prefer_clsact,
+            xdp_links: BTreeMap::new(),
         }
     }
 
@@ -145,12 +149,19 @@ impl Attacher {
         Ok(old.detach()?)
     }
 
-    pub fn place_xdp(&self, index: u32, xdp: Xdp) -> Result<Hooks> {
+    pub fn place_xdp(&mut self, index: u32, xdp: Xdp) -> Result<Hooks> {
         let pin = pin(index, "xdp");
+        if let Some(held) = self.xdp_links.remove(&index) {
+            // It fails where the pin is still there.
+            let _ = held.pin(&pin);
+        }
         let placed = match xdp {
             Xdp::NotAsked => return pins::remove_link(&pin).map(|()| Hooks::empty()),
             Xdp::Pointless(reason) => pins::remove_link(&pin).and(Err(anyhow!(reason))),
-            Xdp::Wanted => self.attach_xdp(index, &pin),
+            Xdp::Wanted => self.attach_xdp(index, &pin).and_then(|()| {
+                self.xdp_links.insert(index, Link::open(&pin)?);
+                Ok(())
+            }),
         };
         placed
             .map(|()| Hooks::XDP)
@@ -171,6 +182,15 @@ impl Attacher {
             }
         })?;
         link.pin(pin).context("pinning the link")
+    }
+
+    /// Removes the pins of a device that has gone.
+    pub fn forget(&mut self, index: u32) -> Result<()> {
+        self.xdp_links.remove(&index);
+        added_qdiscs().remove(&index.to_string())?;
+        ["ingress", "egress", "xdp"]
+            .into_iter()
+            .try_for_each(|hook| pins::remove_link(&pin(index, hook)))
     }
 }
 
@@ -264,12 +284,4 @@ pub fn detach_all() -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// Removes the pins of a device that has gone.
-pub fn forget(index: u32) -> Result<()> {
-    added_qdiscs().remove(&index.to_string())?;
-    ["ingress", "egress", "xdp"]
-        .into_iter()
-        .try_for_each(|hook| pins::remove_link(&pin(index, hook)))
 }

@@ -1,22 +1,25 @@
 //! Reads the qdiscs and filters of classic TC.
 
-use std::{collections::BTreeMap, io};
+use std::collections::BTreeMap;
 
 use anyhow::{Context as _, Result};
 use bytemuck::{Pod, Zeroable};
 use netlink_sys::protocols::NETLINK_ROUTE;
-use nix::libc::{self, RTM_DELQDISC, RTM_GETQDISC, RTM_GETTFILTER, TCA_KIND};
+use nix::{
+    errno::Errno,
+    libc::{RTM_DELQDISC, RTM_GETQDISC, RTM_GETTFILTER, TCA_KIND},
+};
 
 use super::attach::{CLSACT_HANDLE, CLSACT_PRIORITY, Hook};
-use crate::kernel::netlink::{self, Netlink};
+use crate::netlink::{Attributes, Header, Netlink, errno};
 
 /// The parent of an `ingress` or `clsact` qdisc.
 const HOOKS: u32 = 0xffff_fff1;
 
+/// The kernel's `tcmsg`, after the four bytes that [`Header`] has.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
-struct Header {
-    family: u32,
+struct Place {
     device: u32,
     handle: u32,
     parent: u32,
@@ -49,10 +52,10 @@ impl Classic {
     /// By device.
     pub fn qdiscs(&mut self) -> Result<BTreeMap<u32, Qdiscs>> {
         let mut all = BTreeMap::<_, Qdiscs>::new();
-        let listed = self.list(RTM_GETQDISC, Header::default());
-        for (header, kind) in listed.context("listing qdiscs")? {
-            let qdiscs = all.entry(header.device).or_default();
-            match header.parent {
+        let listed = self.list(RTM_GETQDISC, Place::default());
+        for (place, kind) in listed.context("listing qdiscs")? {
+            let qdiscs = all.entry(place.device).or_default();
+            match place.parent {
                 HOOKS => qdiscs.for_hooks = Some(kind),
                 _ => qdiscs.queues.push(kind),
             }
@@ -67,19 +70,19 @@ impl Classic {
             (Some("clsact"), Hook::Egress) => HOOKS + 2,
             _ => return Ok(Vec::new()),
         };
-        let request = Header {
+        let request = Place {
             device,
             parent,
-            ..Header::default()
+            ..Place::default()
         };
         let listed = self.list(RTM_GETTFILTER, request);
         let listed = listed.context("listing filters")?.into_iter();
         // Each priority has a heading with no handle.
-        let filters = listed.filter(|(header, _)| header.handle != 0);
+        let filters = listed.filter(|(place, _)| place.handle != 0);
         let ours = (u32::from(CLSACT_PRIORITY), u32::from(CLSACT_HANDLE), "bpf");
         Ok(filters
-            .map(|(header, kind)| {
-                if (header.info >> 16, header.handle, kind.as_str()) == ours {
+            .map(|(place, kind)| {
+                if (place.info >> 16, place.handle, kind.as_str()) == ours {
                     Filter::Ours
                 } else {
                     Filter::Foreign(kind)
@@ -89,27 +92,36 @@ impl Classic {
     }
 
     pub fn remove_clsact(&mut self, device: u32) -> Result<()> {
-        let request = Header {
+        let request = Place {
             device,
             parent: HOOKS,
-            ..Header::default()
+            ..Place::default()
         };
-        match self.0.ask(RTM_DELQDISC, bytemuck::bytes_of(&request)) {
-            Err(error) if error.raw_os_error() != Some(libc::ENODEV) => {
+        let asked = self.0.ask(
+            Header::new(RTM_DELQDISC, [0; 4]),
+            |message| message.raw(bytemuck::bytes_of(&request)),
+            |_| {},
+        );
+        match asked {
+            Err(error) if errno(&error) != Some(Errno::ENODEV) => {
                 Err(error).context("removing a `clsact` qdisc")
             }
             _ => Ok(()),
         }
     }
 
-    fn list(&mut self, what: u16, request: Header) -> io::Result<Vec<(Header, String)>> {
-        let answers = self.0.dump(what, bytemuck::bytes_of(&request))?;
-        let parsed = answers.iter().filter_map(|answer| {
-            let (header, attributes) = netlink::split(answer)?;
-            let kind = netlink::attribute(attributes, TCA_KIND).unwrap_or_default();
-            let kind = String::from_utf8_lossy(&kind);
-            Some((header, kind.trim_end_matches('\0').to_owned()))
-        });
-        Ok(parsed.collect())
+    fn list(&mut self, what: u16, request: Place) -> Result<Vec<(Place, String)>> {
+        let mut listed = Vec::new();
+        self.0.dump_whole(
+            Header::new(what, [0; 4]),
+            |message| message.raw(bytemuck::bytes_of(&request)),
+            |answer| {
+                if let Some((place, rest)) = answer.0.split_at_checked(size_of::<Place>()) {
+                    let kind = Attributes(rest).text(TCA_KIND).unwrap_or_default();
+                    listed.push((bytemuck::pod_read_unaligned(place), kind.to_owned()));
+                }
+            },
+        )?;
+        Ok(listed)
     }
 }

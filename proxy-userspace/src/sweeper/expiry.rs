@@ -32,7 +32,8 @@ type Addresses = watch::Receiver<BTreeSet<IpAddr>>;
 
 pub async fn run(maps: Arc<Maps>, mut addresses: Addresses, metrics: Metrics) -> Result<()> {
     if maps.are_new() {
-        tokio::time::sleep(HEAD_START).await;
+        addresses.mark_unchanged();
+        rest(HEAD_START, &mut addresses).await?;
     }
     let mut last_pass = None;
     for pass in 0_u64.. {
@@ -46,11 +47,14 @@ pub async fn run(maps: Arc<Maps>, mut addresses: Addresses, metrics: Metrics) ->
         if let Err(error) = swept {
             warn!("sweeping flows: {error:#}");
         }
-        if let Ok(changed) = tokio::time::timeout(PERIOD, addresses.changed()).await {
-            changed?;
-        }
+        rest(PERIOD, &mut addresses).await?;
     }
     Ok(())
+}
+
+async fn rest(at_most: Duration, addresses: &mut Addresses) -> Result<()> {
+    let changed = tokio::time::timeout(at_most, addresses.changed()).await;
+    Ok(changed.unwrap_or(Ok(()))?)
 }
 
 fn sweep_flows(

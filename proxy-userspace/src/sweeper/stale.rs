@@ -124,19 +124,18 @@ struct Sweep<'a> {
     table: Conntrack,
     /// What the maps have lately said of a frontend and a backend.
     answers: HashMap<(Socket, Socket), bool>,
-    questions: usize,
+    asked_at: Instant,
 }
 
 impl<'a> Sweep<'a> {
-    /// How many entries an answer lasts for: about a millisecond's worth.
-    const ANSWERS_LAST: usize = 128;
+    const ANSWERS_LAST: Duration = Duration::from_millis(1);
 
     fn begin(maps: &'a Maps) -> Result<Self> {
         Ok(Self {
             maps,
             table: Conntrack::open()?,
             answers: HashMap::new(),
-            questions: 0,
+            asked_at: Instant::now(),
         })
     }
 
@@ -147,7 +146,7 @@ impl<'a> Sweep<'a> {
                 let is_its_record = |flow: &Flow| {
                     flow.mode.contains(Mode::INHERITED) && flow.backend(key) == reached
                 };
-                self.maps.remove_record_if(key, is_its_record)?;
+                self.maps.end_flow_if(key, is_its_record)?;
                 self.table.delete(entry)
             }
             Verdict::Abandoned if !self.is_in_use(entry)? => self.table.delete(entry),
@@ -164,8 +163,8 @@ impl<'a> Sweep<'a> {
     }
 
     fn keeps_flow(&mut self, dialled: Socket, backend: Socket) -> Result<bool> {
-        self.questions += 1;
-        if self.questions.is_multiple_of(Self::ANSWERS_LAST) {
+        if self.asked_at.elapsed() > Self::ANSWERS_LAST {
+            self.asked_at = Instant::now();
             self.answers.clear();
         }
         if let Some(&answer) = self.answers.get(&(dialled, backend)) {

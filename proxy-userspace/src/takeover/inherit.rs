@@ -1,12 +1,12 @@
 //! Records the flows that conntrack translates, so that the programs leave them to it.
 
 use std::{
+    mem,
     os::fd::AsFd as _,
     sync::{Arc, Once},
 };
 
 use anyhow::Result;
-use bytemuck::Pod;
 use proxy_common::{
     flow::{Claim, Flow, Mode, Sent},
     net::{Protocol, Tuple},
@@ -21,7 +21,7 @@ use tracing::{info, warn};
 
 use crate::{
     conntrack::{self, Arrivals, Entry, Stage},
-    kernel::{self, maps::Maps, table::Table},
+    kernel::{self, maps::Maps},
 };
 
 pub struct Heir {
@@ -68,58 +68,39 @@ impl Heir {
 
 /// For maps that no program writes yet, so that nothing has to be looked up first.
 fn fill(maps: &Maps) -> Result<u64> {
+    const BATCH: usize = 256;
     let (timeouts, mut count) = (maps.settings()?.timeouts, 0);
-    let mut flows = maps.all_flows().map(Batch::new);
-    let mut claims = maps.all_claims().map(Batch::new);
+    let mut batches = [Vec::new(), Vec::new()];
     let dumped = conntrack::each_redirected(|entry| {
-        let key = entry.original;
         if let Some(flow) = record_of(entry, kernel::now()?, &timeouts) {
             let tier = usize::from(!flow.mode.contains(Mode::CONFIRMED));
-            flows[tier].push(key, flow);
-            for reply in flow.claims(&key) {
-                claims[tier].push(reply, Claim::new(&key, flow.opened_at));
+            batches[tier].push((entry.original, flow));
+            if batches[tier].len() == BATCH {
+                count += file_all(maps, tier, mem::take(&mut batches[tier]));
             }
-            count += 1;
         }
         Ok(())
     });
-    flows.iter_mut().for_each(Batch::write);
-    claims.iter_mut().for_each(Batch::write);
+    for (tier, batch) in batches.into_iter().enumerate() {
+        count += file_all(maps, tier, batch);
+    }
     dumped.map(|()| count)
 }
 
-struct Batch<'a, V> {
-    table: &'a Table<Tuple, V>,
-    keys: Vec<Tuple>,
-    values: Vec<V>,
-}
-
-impl<'a, V: Pod> Batch<'a, V> {
-    const LENGTH: usize = 256;
-
-    fn new(table: &'a Table<Tuple, V>) -> Self {
-        Self {
-            table,
-            keys: Vec::new(),
-            values: Vec::new(),
-        }
+/// Gives how many have found room.
+fn file_all(maps: &Maps, tier: usize, batch: Vec<(Tuple, Flow)>) -> u64 {
+    let (keys, flows): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
+    let (filed, outcome) = maps.all_flows()[tier].put_all(&keys, &flows);
+    let claims = keys.iter().zip(&flows).take(filed).flat_map(|(key, flow)| {
+        let claim = Claim::new(key, flow.opened_at);
+        flow.claims(key).map(move |reply| (reply, claim))
+    });
+    let (replies, claims): (Vec<_>, Vec<_>) = claims.unzip();
+    let (_, claimed) = maps.all_claims()[tier].put_all(&replies, &claims);
+    if let Err(error) = outcome.and(claimed) {
+        warn_once(&error);
     }
-
-    fn push(&mut self, key: Tuple, value: V) {
-        self.keys.push(key);
-        self.values.push(value);
-        if self.keys.len() == Self::LENGTH {
-            self.write();
-        }
-    }
-
-    fn write(&mut self) {
-        if let (_, Err(error)) = self.table.put_all(&self.keys, &self.values) {
-            warn_once(&error);
-        }
-        self.keys.clear();
-        self.values.clear();
-    }
+    filed as u64
 }
 
 /// A flow that finds its table full must not cost the others theirs.

@@ -1,16 +1,17 @@
 //! Tells the programs what keeps the whole node's flows from the shortcut.
 
-use std::{future::pending, io, sync::Arc, time::Duration};
+use std::{future::pending, sync::Arc, time::Duration};
 
 use anyhow::{Context as _, Result};
 use netlink_sys::protocols::NETLINK_XFRM;
+use nix::errno::Errno;
 use proxy_common::node::{FastPath, Obstacles};
 use tracing::{info, warn};
 
 use super::missing_for_shortcut;
-use crate::kernel::{
-    maps::Maps,
-    netlink::{self, Bell, Netlink},
+use crate::{
+    kernel::maps::Maps,
+    netlink::{Bell, Header, Netlink, errno},
 };
 
 /// Nothing announces a sysctl's change.
@@ -27,7 +28,7 @@ impl Lookout {
     pub fn new(fast_path: FastPath) -> Result<Self> {
         const POLICY_GROUP: u32 = 4;
         let xfrm = match Netlink::open(NETLINK_XFRM) {
-            Err(error) if error.raw_os_error() == Some(nix::libc::EPROTONOSUPPORT) => None,
+            Err(error) if errno(&error) == Some(Errno::EPROTONOSUPPORT) => None,
             opened => Some((opened?, Bell::new(NETLINK_XFRM, POLICY_GROUP)?)),
         };
         Ok(Self {
@@ -88,13 +89,17 @@ impl Lookout {
 }
 
 /// A socket's own policies, as an IKE daemon has, touch no other traffic and do not count.
-fn has_policies(xfrm: &mut Netlink) -> io::Result<bool> {
-    const GET_COUNTS: u16 = 0x25;
+fn has_policies(xfrm: &mut Netlink) -> Result<bool> {
+    const GET_COUNTS: Header = Header::new(0x25, [0; 4]);
     const COUNTS: u16 = 1;
-    let answers = xfrm.ask(GET_COUNTS, &[0; 4])?;
-    let by_direction = answers.first().and_then(|answer| {
-        let (_flags, attributes) = netlink::split::<u32>(answer)?;
-        Some(netlink::split::<[u32; 3]>(&netlink::attribute(attributes, COUNTS)?)?.0)
-    });
-    Ok(by_direction.ok_or(io::ErrorKind::InvalidData)? != [0; 3])
+    let mut has_any = None;
+    xfrm.ask(
+        GET_COUNTS,
+        |_| {},
+        |answer| {
+            let by_direction = answer.get(COUNTS).and_then(<[u8]>::first_chunk::<12>);
+            has_any = by_direction.map(|counts| *counts != [0; 12]);
+        },
+    )?;
+    has_any.context("the answer has no counts")
 }

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use lab::{Family, Lab, UPLINK, eventually};
 use serde_json::Value;
 
-use super::shell::run;
+use super::shell::{code_with_no_reader, run};
 use crate::{sweeping::uninstall, takeover::Mode};
 
 const AS_THE_AGENT: &str = "setpriv --bounding-set=-all,+bpf,+net_admin,+perfmon --inh-caps=-all";
@@ -32,6 +32,9 @@ pub fn preflight_warns_and_fails_for_the_right_things(lab: &Lab) -> Result<()> {
     let lines = preflight(lab, AS_THE_AGENT, 0)?;
     let mut all = lines.as_array().into_iter().flatten();
     ensure!(all.all(|line| line["level"] == "ok"), "{lines:#}");
+    // A verdict that nobody has read must not pass for a yes.
+    ensure!(code_with_no_reader(lab, "preflight")? == Some(2));
+    ensure!(code_with_no_reader(lab, "status")? == Some(0));
 
     let ([v4, v6], port) = (
         Family::BOTH.map(|family| web.cluster_ips().get(family)),

@@ -90,6 +90,14 @@ pub fn run(lab: &Lab, line: &str) -> Result<Ended> {
     ended.with_context(|| line.to_owned())
 }
 
+/// The exit code of a command whose reader has gone, as `head` does.
+pub fn code_with_no_reader(lab: &Lab, subcommand: &str) -> Result<Option<i32>> {
+    let (_, pipe) = std::io::pipe()?;
+    let mut command = Command::new(sluice_binary()?);
+    command.arg(subcommand).stdout(pipe);
+    lab.node(0).enter(|| Ok(command.status()?.code()))
+}
+
 /// Fails unless `found` has every field that `expected` has, with the same value.
 pub fn has(found: &Value, expected: &Value) -> Result<()> {
     fn includes(found: &Value, expected: &Value) -> bool {

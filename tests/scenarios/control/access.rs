@@ -4,7 +4,7 @@ use std::{fs, path::Path, process::Command};
 
 use anyhow::{Context as _, Result, ensure};
 use lab::{
-    Lab, Outcome, Protocol, Scenario,
+    Family, Lab, Outcome, Protocol, Scenario, Service,
     address::{API_SERVER, CLUSTER_IPS},
     eventually, scratch, sluice_binary,
 };
@@ -81,11 +81,10 @@ fn no_service_can_cut_the_agent_off(lab: &Lab) -> Result<()> {
     restart_with(lab, &json!({}), &[&relay.flag()])?;
 
     let port = relay.url().rsplit(':').next().context("no port")?.parse()?;
-    let thief = lab
-        .service("thief")
+    let thief = Service::new("thief", Family::V4)
         .on_port(port)
         .balanced_by(json!({ "ip": API_SERVER }));
-    lab.publish(thief)?;
+    lab.apply(&thief)?;
     lab.node(0).agent.logs(&["thief", "the API server's"])?;
 
     let own_service = (CLUSTER_IPS.host(1).v4, 443).into();

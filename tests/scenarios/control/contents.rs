@@ -12,6 +12,8 @@ use proxy_common::{
 };
 use serde_json::Value;
 
+use crate::operator::await_idle;
+
 pub const MAPS: &str = "/sys/fs/bpf/sluice/maps";
 
 pub fn dump<K: Pod, V: Pod>(lab: &Lab, map: &str) -> Result<Vec<(K, V)>> {
@@ -110,6 +112,8 @@ pub fn equal_a_fresh_starts(lab: &Lab) -> Result<()> {
         }
         anyhow::Ok(lines)
     };
+    node.unplug_dropped_pods();
+    await_idle(lab)?;
     let before = state()?;
     node.agent.stop()?;
     node.sluice("cleanup")?;

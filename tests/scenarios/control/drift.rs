@@ -12,7 +12,7 @@ use proxy_common::{
 use serde_json::json;
 
 use super::contents::{MAPS, contents, dump};
-use crate::operator::{await_metric, restart_with};
+use crate::operator::{await_idle, await_metric, restart_with};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
@@ -44,6 +44,7 @@ fn drift_is_repaired_and_counted(lab: &Lab) -> Result<()> {
     restart_with(lab, &json!({ "iptables": { "syncPeriod": "500ms" } }), &[])?;
     let web = lab.service("web").annotated("sluice/algorithm", "maglev");
     let web = lab.publish(web.backends(&[&backend]))?;
+    await_idle(lab)?;
     let whole = contents(lab)?;
 
     let at = web.cluster_ip();

@@ -3,10 +3,13 @@
 use std::{net::Ipv4Addr, time::Duration};
 
 use anyhow::{Result, ensure};
-use lab::{Family, Lab, Scenario, within};
+use lab::{Family, Lab, Scenario, eventually, within};
 use serde_json::{Value, json};
 
-use crate::operator::{await_metric, metric};
+use crate::{
+    operator::{await_idle, await_metric, metric},
+    restarts::traffic::meanwhile,
+};
 
 const PATIENCE: Duration = Duration::from_mins(3);
 const SYNCS: &str = r#"kubeproxy_sync_proxy_rules_duration_seconds_count{ip_family="IPv4"}"#;
@@ -46,12 +49,16 @@ fn burst_of_slices_holds_up_no_other_change(lab: &Lab) -> Result<()> {
     let large = lab.publish(lab.service("large"))?;
     let slice = |n: u32| {
         let mut slice = large.slice(lab.family);
-        let endpoint = |e| json!({ "addresses": [Ipv4Addr::from_bits(0x6440_0000 + n * 256 + e)] });
+        let endpoint = |e| {
+            let v4 = Ipv4Addr::from_bits(0x6440_0000 + n * 256 + e);
+            json!({ "addresses": [lab.family.pick(v4.to_string(), format!("fd00:64::1{n}:{e}"))] })
+        };
         slice["metadata"]["name"] = format!("large-{n}").into();
         slice["ports"] = json!([slice["ports"][0]]);
         slice["endpoints"] = (1..=100).map(endpoint).collect();
         slice
     };
+    await_idle(lab)?;
     let (slices, entries): (Vec<_>, _) = ((0..100).map(slice).collect(), metric(lab, ENTRIES)?);
     slices
         .iter()
@@ -59,14 +66,19 @@ fn burst_of_slices_holds_up_no_other_change(lab: &Lab) -> Result<()> {
     await_at_least(lab, ENTRIES, entries + 30_000.0)?;
     let full = memory(lab)?;
 
-    for (n, slice) in slices.iter().enumerate() {
-        lab.delete_object(slice)?;
-        if n == 50 {
-            lab.apply(&small.clone().backends(&[&new]))?;
-        }
-    }
-    lab.settle()?;
-    client.reaches(small.cluster_ip(), &new)?;
+    // The burst goes on until the change has landed.
+    let mut endless = slices.iter().cycle();
+    let burst = || {
+        endless.by_ref().take(1).try_for_each(|slice| {
+            lab.delete_object(slice)?;
+            lab.apply_object(slice)
+        })
+    };
+    meanwhile(burst, || {
+        lab.apply(&small.clone().backends(&[&new]))?;
+        eventually("it has landed", || client.reaches(small.cluster_ip(), &new))
+    })?;
+    slices.iter().try_for_each(|it| lab.delete_object(it))?;
     await_metric(lab, ENTRIES, entries)?;
     // A copy of the Service for each event would take 25 MiB.
     let growth = memory(lab)? - full;

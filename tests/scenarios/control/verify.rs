@@ -9,6 +9,8 @@ use serde_json::{Value, json};
 
 use super::{contents::contents, drift::delete};
 
+use crate::operator::await_idle;
+
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         Scenario::new(verify_names_each_difference),
@@ -78,6 +80,7 @@ fn verify_names_each_difference(lab: &Lab) -> Result<()> {
     let agent = &lab.node(0).agent;
     let (old, new) = (lab.add_pod("old", 0)?, lab.add_pod("new", 0)?);
     let web = lab.publish(lab.service("web").backends(&[&old]))?;
+    await_idle(lab)?;
     agent.stop()?;
     agrees(lab)?;
 

@@ -68,6 +68,7 @@ fn cleanup_leaves_the_node_as_it_was(lab: &Lab) -> Result<()> {
         ),
     ])?;
     node.run(&format!("tc qdisc add dev {} clsact", stage.client.link()))?;
+    node.unplug_dropped_pods();
     let before = snapshot(lab)?;
     let leftover =
         ["sluice", "20942", "xdp"].map(|word| before.iter().find(|line| line.contains(word)));

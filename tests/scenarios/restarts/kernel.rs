@@ -153,6 +153,7 @@ pub fn pinned_ids(node: &Machine) -> Result<BTreeMap<String, String>> {
 /// Waits for the program that is pinned last, after the first sync, and for the pins of pods that
 /// have gone to follow them.
 pub fn await_all_pinned(node: &Machine) -> Result<()> {
+    node.unplug_dropped_pods();
     eventually("the pins are complete", || {
         node.run(&format!("ls {PINS}/programs/sluice_explain"))?;
         let devices = node.run("ls /sys/class/net")?;

@@ -80,7 +80,7 @@ impl Tracer {
     fn await_line(&self, word: &str) -> Result<()> {
         eventually(&format!("strace shows {word}"), || {
             let log = fs::read_to_string(&self.log)?;
-            let starts: Vec<_> = log.lines().take(9).flat_map(|it| it.get(..99)).collect();
+            let starts: Vec<_> = log.lines().take(9).filter_map(|it| it.get(..99)).collect();
             ensure!(log.contains(word), "it shows {starts:#?}");
             Ok(())
         })

@@ -12,9 +12,11 @@ use std::{
 use anyhow::Result;
 
 use super::store::Store;
-use crate::{Family, Machine, Protocol, Service, eventually};
+use crate::{Family, Machine, Protocol, Service, within};
 
 const POLL: Duration = Duration::from_millis(10);
+/// After the API server has been down, a proxy may back off twice before it lists again.
+const PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Sentinel {
     service: Service,
@@ -46,7 +48,8 @@ impl Sentinel {
     pub fn await_from(&self, client: &Machine) -> Result<()> {
         let port = self.port.load(Ordering::Relaxed);
         let frontend = SocketAddr::new(self.service.cluster_ip().ip(), port);
-        eventually(
+        within(
+            PATIENCE,
             &format!("{client} is answered by the sentinel Service, UDP {frontend}"),
             || {
                 client

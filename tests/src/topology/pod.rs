@@ -1,6 +1,11 @@
 //! A pod: a machine behind a veth of its node.
 
-use std::{ops::Deref, sync::Arc};
+use std::{
+    collections::BTreeSet,
+    mem,
+    ops::Deref,
+    sync::{Arc, MutexGuard, PoisonError},
+};
 
 use anyhow::Result;
 
@@ -79,6 +84,7 @@ impl Pod {
 
     fn create_link(&self) -> Result<()> {
         let (link, mtu) = (&self.link, self.network.pod_mtu());
+        self.node.abandoned_links().remove(link);
         self.node.ip(&format!(
             "link add {link} mtu {mtu} type veth peer name {UPLINK} mtu {mtu} address {} netns {}",
             self.addresses().mac_text(),
@@ -132,6 +138,26 @@ impl Pod {
 
     fn delete_link(&self) -> Result<()> {
         self.node.ip(&format!("link delete {}", self.link))
+    }
+}
+
+impl Drop for Pod {
+    fn drop(&mut self) {
+        self.node.abandoned_links().insert(self.link.clone());
+    }
+}
+
+impl Machine {
+    /// Deletes the links of dropped pods, so that none goes between two looks at this node.
+    pub fn unplug_dropped_pods(&self) {
+        for link in mem::take(&mut *self.abandoned_links()) {
+            // Most have gone already.
+            let _ = self.ip(&format!("link delete {link}"));
+        }
+    }
+
+    fn abandoned_links(&self) -> MutexGuard<'_, BTreeSet<String>> {
+        (self.abandoned_links.lock()).unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -3,6 +3,7 @@
 use std::{
     io,
     net::{SocketAddr, UdpSocket},
+    sync::PoisonError,
     time::Duration,
 };
 
@@ -23,8 +24,21 @@ use crate::{Family, Machine};
 pub struct Datagrams(UdpSocket);
 
 impl Machine {
+    /// Avoids the ports of its last sockets, whose flows a new one would join.
     pub fn udp(&self, family: Family) -> Result<Datagrams> {
-        self.udp_from(family, 0)
+        const REMEMBERED: usize = 1000;
+        const ATTEMPTS: usize = 8;
+        let mut recent = (self.recent_ports.lock()).unwrap_or_else(PoisonError::into_inner);
+        let mut socket = self.udp_from(family, 0)?;
+        for _ in 1..ATTEMPTS {
+            if !recent.contains(&socket.port()?) {
+                break;
+            }
+            socket = self.udp_from(family, 0)?;
+        }
+        recent.push_front(socket.port()?);
+        recent.truncate(REMEMBERED);
+        Ok(socket)
     }
 
     pub fn udp_from(&self, family: Family, port: u16) -> Result<Datagrams> {
