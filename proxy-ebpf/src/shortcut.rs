@@ -44,7 +44,10 @@ pub fn take(skb: Skb, cx: &mut Context, flow: &mut Flow, direction: Direction) -
             if let Err(reason) = adopt_hop(cx, flow, direction) {
                 return Some(Exit::Stop(reason));
             }
-            exit = Exit::Neighbour;
+            // The other end of a veth needs no probing.
+            if !cx.hop.standing.is_ready() || cx.hop.is_to_peer == 0 {
+                exit = Exit::Neighbour;
+            }
         }
     } else if !is_ready || cx.packet.wire_length > flow.leg(direction).hop.mtu.into() {
         see_go_in(skb, cx, flow, direction);

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use proxy_common::{
-    flow::{Claim, Flow, Mode},
+    flow::{Claim, Flow},
     net::{Socket, Tuple},
     node::AddressRole,
     service::{Frontend, Member},
@@ -62,18 +62,29 @@ impl Maps {
 
     /// Ends the flow at `key`, if it `is_over` when read just now. Gives whether it did.
     pub fn end_flow_if(&self, key: &Tuple, is_over: impl Fn(&Flow) -> bool) -> Result<bool> {
+        let ended = self.remove_record_if(key, is_over)?;
+        ended.map_or(Ok(false), |flow| {
+            self.free_claims(key, &flow).map(|()| true)
+        })
+    }
+
+    pub fn remove_record_if(
+        &self,
+        key: &Tuple,
+        is_over: impl Fn(&Flow) -> bool,
+    ) -> Result<Option<Flow>> {
         for table in self.all_flows() {
             if let Some(flow) = table.get(key)?.filter(&is_over)
                 && table.remove(key)?
             {
-                // Leftover claims are harmless, and the tentative map recycles its own.
-                if flow.mode.contains(Mode::CONFIRMED) {
-                    (flow.claims(key)).try_for_each(|reply| self.free_if_left_over(&reply))?;
-                }
-                return Ok(true);
+                return Ok(Some(flow));
             }
         }
-        Ok(false)
+        Ok(None)
+    }
+
+    pub fn free_claims(&self, key: &Tuple, ended: &Flow) -> Result<()> {
+        (ended.claims(key)).try_for_each(|reply| self.free_if_left_over(&reply))
     }
 
     /// Removes the claim on `reply`, if its flow has gone.

@@ -146,7 +146,12 @@ impl<'a> Sweep<'a> {
                 let is_its_record = |flow: &Flow| {
                     flow.mode.contains(Mode::INHERITED) && flow.backend(key) == reached
                 };
-                self.maps.end_flow_if(key, is_its_record)?;
+                // Freeing claims takes most of the calls, and the tentative map recycles its own.
+                if let Some(flow) = self.maps.remove_record_if(key, is_its_record)?
+                    && flow.mode.contains(Mode::CONFIRMED)
+                {
+                    self.maps.free_claims(key, &flow)?;
+                }
                 self.table.delete(entry)
             }
             Verdict::Abandoned if !self.is_in_use(entry)? => self.table.delete(entry),

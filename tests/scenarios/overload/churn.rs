@@ -137,13 +137,12 @@ fn churn_leaks_nothing_and_overflow_heals(lab: &Lab) -> Result<()> {
     stage.hold(1)?;
 
     lab.delete_object(&large.object())?;
-    lab.node(0)
-        .agent
-        .logs(&["every change is in the kernel again"])?;
-    let served = lab.node(0).sluice_json("services --service late")?;
-    ensure!(
-        served[0]["backends"] == 15 && served[1]["backends"] == 15,
-        "{served}"
-    );
+    eventually("the late Service has its room", || {
+        let served = lab.node(0).sluice_json("services --service late")?;
+        let is_whole = served[0]["backends"] == 15 && served[1]["backends"] == 15;
+        ensure!(is_whole, "{served}");
+        Ok(())
+    })?;
+    (lab.node(0).agent).logs(&["every change is in the kernel again"])?;
     check_all(&mut held)
 }

@@ -1,11 +1,15 @@
 //! Very many UDP flows, from outside clients that do not exist.
 
-use std::net::{IpAddr, SocketAddr};
+use std::{
+    net::{IpAddr, SocketAddr},
+    thread,
+    time::Duration,
+};
 
 use anyhow::Result;
 use etherparse::PacketBuilder;
 
-use crate::{Cluster, address::OUTSIDE_CLIENTS};
+use crate::{Cluster, Proxy, address::OUTSIDE_CLIENTS};
 
 const PORTS: u32 = 50_000;
 const FIRST_PORT: u32 = 10_000;
@@ -16,6 +20,7 @@ impl Cluster {
     pub fn send_crowd(&self, to: SocketAddr, flows: u32) -> Result<()> {
         let (router, node) = (&self.router, self.node(0));
         let wire = router.packet_socket(router.port(node))?;
+        let has_xdp = matches!(node.agent.proxy(), Proxy::Sluice { xdp: true, .. });
         let mut frame = Vec::new();
         for flow in 0..flows {
             let from = OUTSIDE_CLIENTS.host(FIRST_HOST + u16::try_from(flow / PORTS)?);
@@ -29,6 +34,10 @@ impl Cluster {
                 .udp((FIRST_PORT + flow % PORTS).try_into()?, to.port())
                 .write(&mut frame, b"")?;
             wire.send(&frame)?;
+            // With XDP a veth has a ring of 256 frames, and loses anybody's once that is full.
+            if has_xdp && flow % 32 == 0 {
+                thread::sleep(Duration::from_millis(1));
+            }
         }
         Ok(())
     }
