@@ -114,7 +114,7 @@ global!(
         count(Counter::Relayed);
         let ip = &cx.packet.ip;
         skb.make_room_for_tunnel(wrapper::length(ip), ip.is_v4)?;
-        wrapper::write(skb, ip, &cx.translated, &cx.label)
+        wrapper::write(skb, ip, &cx.translated, || cx.label)
     }
 );
 

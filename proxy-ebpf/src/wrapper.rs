@@ -43,7 +43,7 @@ impl Label {
             is_receipt: 0,
             sent: flow.sent(),
             backend_port: Be16::new(flow.backend_port),
-            backend: v6_words(&flow.backend),
+            backend: *cast_ref(&flow.backend),
         }
     }
 
@@ -90,7 +90,12 @@ pub fn tuple(flow: &Flow) -> Tuple {
 
 /// Fills the room that has been made where `inner` began.
 #[inline(always)]
-pub fn write<F: Frame>(frame: F, inner: &Ip, outer: &Tuple, label: &Label) -> Option<()> {
+pub fn write<F: Frame>(
+    frame: F,
+    inner: &Ip,
+    outer: &Tuple,
+    label: impl Fn() -> Label,
+) -> Option<()> {
     let payload = inner.length.checked_add(Udp::LENGTH + Label::LENGTH)?;
     if inner.is_v4 {
         frame.with(inner.offset, |header: &mut Ipv4| {
@@ -131,7 +136,10 @@ pub fn write<F: Frame>(frame: F, inner: &Ip, outer: &Tuple, label: &Label) -> Op
     };
     let offset = inner.offset + inner.basic_header_length();
     frame.with(offset, |place| *place = udp)?;
-    frame.with(offset + Udp::LENGTH, |place| *place = *label)?;
-    frame.note_change(Sum::of(&cast::<_, [u16; 4]>(udp)) + label.sum());
+    let sum = frame.with(offset + Udp::LENGTH, |place: &mut Label| {
+        *place = label();
+        place.sum()
+    })?;
+    frame.note_change(Sum::of(&cast::<_, [u16; 4]>(udp)) + sum);
     Some(())
 }

@@ -98,8 +98,7 @@ fn wrap(frame: Xdp, cx: &mut Context, flow: &Flow) -> Option<()> {
         };
     })?;
     cx.translated = wrapper::tuple(flow);
-    cx.label = Label::of(flow);
-    wrapper::write(frame, ip, &cx.translated, &cx.label)
+    wrapper::write(frame, ip, &cx.translated, || Label::of(flow))
 }
 
 #[derive(Clone, Copy)]
