@@ -32,7 +32,7 @@ pub struct Context {
     pub now: Instant,
     /// Whether another node has relayed the packet to this one.
     pub was_wrapped: bool,
-    /// Read before any other map, so that a check is never stamped with a later epoch than it saw.
+    /// Read before any flow or Service, so that a check is never stamped with a later epoch than it saw.
     pub settings: Settings,
     /// Of the wrapper that the packet came in, or leaves in.
     pub label: Label,

@@ -60,15 +60,17 @@ fn place(tuple: &Tuple, hook: Hook) -> Option<&'static mut Note> {
     let hash =
         (source ^ destination.rotate_left(32) ^ rest.rotate_left(16)).wrapping_mul(GOLDEN_RATIO);
     let index = u32::try_from(hash >> (u64::BITS - BITS)).ok()? & !1 | hook as u32;
-    // SAFETY: It is this CPU's own, and all zeros are a valid note. No caller uses it after the next call.
+    // SAFETY: It is this CPU's own, and all zeros are a valid note. A caller is done with one
+    // before it asks for the next.
     RECENT.get_ptr_mut(index).map(|note| unsafe { &mut *note })
 }
 
 #[inline(always)]
 pub fn recall(tuple: &Tuple, hook: Hook) -> Recalled {
     place(tuple, hook).filter(|note| {
-        let ([a, b, c, d, e], [v, w, x, y, z]) = (note.tuple.words(), tuple.words());
-        e == z && b == w && d == y && a == v && c == x
+        // By words, which takes half the comparisons that fields do.
+        let mut pairs = note.tuple.words().into_iter().zip(tuple.words());
+        pairs.all(|(noted, seen)| noted == seen)
     })
 }
 
