@@ -9,6 +9,7 @@ pub mod service;
 mod shared;
 pub mod silence;
 pub mod slice;
+pub mod slots;
 
 use std::{
     cmp::Ordering,

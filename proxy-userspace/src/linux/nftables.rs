@@ -3,6 +3,7 @@
 //! The rules are encoded as `nft` would, so that it can list them and load them again.
 
 mod contents;
+mod elements;
 mod read;
 mod rule;
 mod transaction;
@@ -13,7 +14,8 @@ use std::sync::{Mutex, PoisonError};
 use anyhow::{Context as _, Result};
 
 pub use self::{
-    contents::{BaseChain, Chain, Changes, Contents, Datatype, Hook, Set, Value},
+    contents::{BaseChain, Chain, Changes, Contents, Datatype, Hook, Set},
+    elements::Value,
     rule::{Field, Rule, Verdict, status},
     transaction::Transaction,
 };

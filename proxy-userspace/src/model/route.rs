@@ -25,7 +25,7 @@ pub type RouteChange = (L4Addr, Option<Route>);
 pub struct ServicePort {
     /// See [`full_name`].
     pub name: Box<str>,
-    /// In the order of the `backends` map.
+    /// Sorted.
     pub endpoints: Box<[(L4Addr, Member)]>,
     pub source_ranges: Box<[IpNet]>,
     /// In milliseconds, or 0.

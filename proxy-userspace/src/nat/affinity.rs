@@ -22,9 +22,9 @@ pub(super) fn set(port: &str, backend: &L4Addr) -> String {
 
 /// The first of `backends` that `client` sticks to.
 pub fn find(port: &str, client: Address, backends: &[L4Addr]) -> Result<Option<L4Addr>> {
-    let (mut table, key) = (Table::open(TABLE)?, names::octets(client));
+    let (mut table, key) = (Table::open(TABLE)?, names::octets(&client));
     for backend in backends {
-        if table.has_element(&set(port, backend), &key)? {
+        if table.has_element(&set(port, backend), key)? {
             return Ok(Some(*backend));
         }
     }
@@ -52,7 +52,7 @@ pub fn restore(clients: impl IntoIterator<Item = Sticky>) -> Result<()> {
         by_set
             .entry(set(&port, &backend))
             .or_default()
-            .push((names::octets(client), remaining));
+            .push((names::octets(&client).to_vec(), remaining));
     }
     let present = super::read(&mut table)?.unwrap_or_default().sets;
     let mut transaction = table.begin();

@@ -48,7 +48,7 @@ const REFUSALS: [Counter; 4] = [
 const TRANSLATED: &str = "translated";
 
 /// What only some Services need. Without it, fewer rules lie in every packet's way.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) struct Features {
     pub hints: bool,
     pub direct_return: bool,
@@ -157,7 +157,7 @@ fn add_sets(node: &Node, contents: &mut Contents) {
         }
     }
     for &(ip, role) in &node.addresses {
-        let (family, key) = (Family::of(ip), names::octets(ip.into()));
+        let (family, key) = (Family::of(ip), names::octets(&ip.into()).to_vec());
         contents.add_element(Addresses::Local.set(family), &key, Value::None);
         if role.contains(AddressRole::NODE_PORTS) {
             contents.add_element(Addresses::WithNodePorts.set(family), &key, Value::None);
@@ -327,7 +327,7 @@ impl Loopback {
     /// The packet has its route by now.
     fn restore_request(self) -> Rule {
         Rule::of(Family::V4)
-            .is(Field::Source, &names::octets(self.stand_in.into()))
+            .is(Field::Source, names::octets(&self.stand_in.into()))
             .is(Field::Direction, &[0])
             .has_any_bit(Field::Status, status::DNAT)
             .is_within(Field::OriginalSource, Self::RANGE)
@@ -341,7 +341,7 @@ impl Loopback {
 
     fn restore_reply(self) -> Rule {
         let rule =
-            Rule::of(Family::V4).is(Field::Destination, &names::octets(self.stand_in.into()));
+            Rule::of(Family::V4).is(Field::Destination, names::octets(&self.stand_in.into()));
         Self::of_translated_flow(rule, true)
             .is_within(Field::OriginalSource, Self::RANGE)
             .copy_address(Field::OriginalSource, Field::Destination)

@@ -39,7 +39,7 @@ pub(super) fn lay_out(socket: &L4Addr, route: &Route, node: &Node, part: &mut Pa
         chain = frontend.guard(&chain, part);
     }
     part.contents
-        .add_element(&scope.frontends(), &frontend.key, Value::Goto(chain.into()));
+        .add_element(&scope.frontends(), &frontend.key, Value::Goto(&chain));
     if route.port.with(State::IN_ANY_SET).next().is_some() {
         part.contents
             .add_element(&scope.served(), &frontend.key, Value::None);
@@ -127,15 +127,23 @@ impl Frontend<'_> {
         rule.dnat_by(&key, &map)
     }
 
-    fn add_backend(&self, map: &str, hint: u32, backend: &L4Addr, part: &mut Part<'_>) {
-        let key = [&self.key, &hint.to_ne_bytes()[..]].concat();
-        let data = [
-            names::octets(backend.address).as_slice(),
-            &names::port(backend.port),
-        ]
-        .concat();
-        part.contents
-            .add_element(map, &key, Value::Data(data.into()));
+    /// Each comes with its hint, or its slot's number.
+    fn add_backends<'b>(
+        &self,
+        map: &str,
+        backends: impl Iterator<Item = (u32, &'b L4Addr)>,
+        part: &mut Part<'_>,
+    ) {
+        let elements = part.contents.elements_of(map, backends.size_hint().0);
+        let (mut key, mut data) = (self.key.clone(), Vec::new());
+        for (hint, backend) in backends {
+            key.truncate(self.key.len());
+            key.extend(hint.to_ne_bytes());
+            data.clear();
+            data.extend(names::octets(&backend.address));
+            data.extend(names::port(backend.port));
+            elements.insert(&key, Value::Data(&data));
+        }
     }
 
     fn guard(&self, allowed: &str, part: &mut Part<'_>) -> String {
@@ -245,12 +253,10 @@ impl Frontend<'_> {
         part.share(Shared::DirectReturn);
         part.contents
             .add_element(&self.scope.direct(), &self.key, Value::None);
-        let map = self.scope.hinted();
-        for (backend, state) in &self.route.port.endpoints {
-            if !state.keeps_flows() {
-                continue;
-            }
-            self.add_backend(&map, hint::of_backend(backend), backend, part);
+        let serving = (self.route.port.endpoints.iter()).filter(|(_, it)| it.keeps_flows());
+        let named = serving.clone().map(|(it, _)| (hint::of_backend(it), it));
+        self.add_backends(&self.scope.hinted(), named, part);
+        for (backend, state) in serving {
             if state.contains(State::ON_THIS_NODE) {
                 part.address(Addresses::DirectBackends, backend.address);
             }

@@ -143,7 +143,7 @@ impl Layout {
             frontend::lay_out(socket, route, &self.node, &mut part);
         }
         let mut contents = part.contents;
-        self.add_base(&mut contents);
+        base::lay_out(&self.node, self.features(), &mut contents);
         contents
     }
 
@@ -152,18 +152,14 @@ impl Layout {
     pub fn change(&mut self, routes: &[RouteChange], node: Node) -> [Contents; 2] {
         let is_news = |(socket, route): &&RouteChange| self.routes.get(socket) != route.as_ref();
         let routes: Vec<_> = routes.iter().filter(is_news).cloned().collect();
-        let mut before = Contents::default();
-        self.add_base(&mut before);
-        let mut part = Part {
-            contents: before,
-            ..Part::new(&mut self.users, false)
-        };
+        let former = (self.node.clone(), self.features());
+        let mut part = Part::new(&mut self.users, false);
         for (socket, _) in &routes {
             if let Some(old) = self.routes.get(socket) {
                 frontend::lay_out(socket, old, &self.node, &mut part);
             }
         }
-        let before = part.contents;
+        let mut before = part.contents;
 
         self.replace(&routes, node);
         let mut part = Part::new(&mut self.users, true);
@@ -173,17 +169,19 @@ impl Layout {
             }
         }
         let mut after = part.contents;
-        self.add_base(&mut after);
+        if (&former.0, former.1) != (&self.node, self.features()) {
+            base::lay_out(&former.0, former.1, &mut before);
+            base::lay_out(&self.node, self.features(), &mut after);
+        }
         [before, after]
     }
 
-    fn add_base(&self, contents: &mut Contents) {
-        let features = base::Features {
+    fn features(&self) -> base::Features {
+        base::Features {
             hints: self.users.contains_key(&Shared::Hints),
             direct_return: self.users.contains_key(&Shared::DirectReturn),
             failover: self.users.contains_key(&Shared::Failover),
-        };
-        base::lay_out(&self.node, features, contents);
+        }
     }
 }
 
@@ -236,7 +234,7 @@ impl<'a> Part<'a> {
 
     pub fn address(&mut self, kind: Addresses, address: Address) {
         if self.share(Shared::Address(kind, address)) {
-            let key = names::octets(address).repeat(kind.repeats());
+            let key = names::octets(&address).repeat(kind.repeats());
             self.contents
                 .add_element(kind.set(Family::of(address.ip())), &key, Value::None);
         }

@@ -129,7 +129,7 @@ impl Scope {
         let mut key = if self.is_node_port {
             Vec::new()
         } else {
-            octets(frontend.address)
+            octets(&frontend.address).to_vec()
         };
         key.extend([frontend.protocol.number, 0, 0, 0]);
         key.extend(port(frontend.port));
@@ -146,11 +146,8 @@ pub fn socket_of(key: &[u8]) -> Option<L4Addr> {
     Some(L4Addr::new(ip.ok()?.into(), port, Protocol { number }))
 }
 
-pub fn octets(address: Address) -> Vec<u8> {
-    match address.ip() {
-        IpAddr::V4(ip) => ip.octets().into(),
-        IpAddr::V6(ip) => ip.octets().into(),
-    }
+pub fn octets(address: &Address) -> &[u8] {
+    &address.octets[if address.is_v4() { 12 } else { 0 }..]
 }
 
 /// As it lies in a register.

@@ -71,14 +71,9 @@ fn changes() -> impl Strategy<Value = Vec<RouteChange>> {
 
 /// Does what the kernel would, and fails where the kernel would refuse.
 fn carry_out(table: &mut Contents, changes: &Changes<'_>) {
-    fn set<K: Ord + Clone, V: Clone>(
-        all: &mut BTreeMap<K, V>,
-        name: &K,
-        exists: bool,
-        new: Option<&V>,
-    ) {
+    fn set<V: Clone>(all: &mut BTreeMap<String, V>, name: &str, exists: bool, new: Option<&V>) {
         assert_eq!(all.remove(name).is_some(), exists);
-        all.extend(new.map(|new| (name.clone(), new.clone())));
+        all.extend(new.map(|new| (name.to_owned(), new.clone())));
     }
     for change in &changes.sets {
         set(
@@ -96,14 +91,17 @@ fn carry_out(table: &mut Contents, changes: &Changes<'_>) {
             change.wanted,
         );
     }
-    for (name, changes) in &changes.elements {
-        let elements = table.elements.entry((*name).to_owned()).or_default();
-        for change in changes {
-            assert_eq!(
-                elements.remove(change.name).is_some(),
-                change.found.is_some()
-            );
-            elements.extend(change.wanted.map(|new| (change.name.clone(), new.clone())));
+    for changes in &changes.elements {
+        let old = table.elements.remove(changes.set).unwrap_or_default();
+        let mut all: BTreeMap<_, _> = old.beyond(None).iter().collect();
+        for (key, _) in changes.gone.iter() {
+            assert!(all.remove(key).is_some());
+        }
+        for (key, value) in changes.new.iter() {
+            assert!(all.insert(key, value).is_none());
+        }
+        for (key, value) in all {
+            table.add_element(changes.set, key, value);
         }
     }
 }
@@ -138,6 +136,22 @@ fn rules_do_not_grow_with_services() {
         layout.whole().chains
     };
     assert_eq!(chains(1), chains(500));
+}
+
+#[test]
+fn one_backend_less_of_hundreds_changes_few_elements() {
+    let mut states = [EndpointState::IN_CLUSTER_SET.bits(); 250];
+    let change = |states: &[u8]| {
+        let route = route(states, [0; 3], 0, Algorithm::MAGLEV);
+        [(socket([10, 96, 0, 1], 80), Some(route))]
+    };
+    let mut layout = Layout::default();
+    layout.replace(&change(&states), node());
+    layout.whole();
+    states[0] = 0;
+    let [before, after] = layout.change(&change(&states), node());
+    let count = Changes::between(&before, &after).count();
+    assert!((1..100).contains(&count), "{count} objects");
 }
 
 #[test]

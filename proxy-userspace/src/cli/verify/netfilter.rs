@@ -1,5 +1,7 @@
 //! Compares table `inet sluice`, and Sluice's rules in iptables, with what an agent would write.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 
 use crate::{
@@ -58,15 +60,19 @@ fn in_table(found: &Contents, wanted: &Contents) -> Vec<Difference> {
             [chain.wanted, chain.found].map(|it| it.map(words)),
         );
     }
-    for &(name, ref elements) in &changes.elements {
+    for elements in &changes.elements {
+        let name = elements.set;
         let set = wanted.sets.get(name).or_else(|| found.sets.get(name));
         let set = set.copied().unwrap_or_default();
-        let mut elements: Vec<_> = elements.iter().collect();
-        elements.sort_by_key(|element| element.name);
-        for element in elements {
-            let values = [element.wanted, element.found].map(|it| it.map(|it| set.show_value(it)));
+        let mut by_key = BTreeMap::<_, [Option<String>; 2]>::new();
+        for (side, some) in [&elements.new, &elements.gone].into_iter().enumerate() {
+            for (key, value) in some.iter() {
+                by_key.entry(key).or_default()[side] = Some(set.show_value(value));
+            }
+        }
+        for (key, values) in by_key {
             add(
-                format!("element {name} {{ {} }}", set.show_key(element.name)),
+                format!("element {name} {{ {} }}", set.show_key(key)),
                 values,
             );
         }

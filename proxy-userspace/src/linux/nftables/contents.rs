@@ -1,16 +1,17 @@
 //! The contents of a table or of a part of it, and the changes between two such contents.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet},
     fmt::Write as _,
     net::IpAddr,
-    sync::LazyLock,
 };
 
-use foldhash::fast::RandomState;
 use proxy_common::net::{Family, Protocol};
 
-use super::Rule;
+use super::{
+    Rule, Value,
+    elements::{Elements, Selection},
+};
 
 /// `nft`'s own types. The kernel only keeps their numbers for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -145,20 +146,13 @@ impl Set {
         Datatype::show(self.key.0, key)
     }
 
-    pub fn show_value(&self, value: &Value) -> String {
+    pub fn show_value(&self, value: Value<'_>) -> String {
         match value {
             Value::None => "present".to_owned(),
             Value::Data(data) => Datatype::show(self.data.0, data),
             Value::Goto(chain) => format!("goto {chain}"),
         }
     }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Value {
-    None,
-    Data(Box<[u8]>),
-    Goto(Box<str>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -224,9 +218,7 @@ impl Chain {
     }
 }
 
-pub type Elements = HashMap<Box<[u8]>, Value, RandomState>;
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default)]
 pub struct Contents {
     pub counters: BTreeSet<String>,
     pub sets: BTreeMap<String, Set>,
@@ -236,47 +228,56 @@ pub struct Contents {
 }
 
 impl Contents {
-    pub fn add_element(&mut self, set: &str, key: &[u8], value: Value) {
-        if let Some(elements) = self.elements.get_mut(set) {
-            elements.insert(key.into(), value);
-        } else {
-            let elements = Elements::from_iter([(key.into(), value)]);
-            self.elements.insert(set.to_owned(), elements);
+    pub fn add_element(&mut self, set: &str, key: &[u8], value: Value<'_>) {
+        match self.elements.get_mut(set) {
+            Some(elements) => elements.insert(key, value),
+            None => self.elements_of(set, 1).insert(key, value),
         }
+    }
+
+    /// With room for so many `more`.
+    pub fn elements_of(&mut self, set: &str, more: usize) -> &mut Elements {
+        let elements = self.elements.entry(set.to_owned()).or_default();
+        elements.reserve(more);
+        elements
     }
 }
 
 /// One object, as it is and as it should be. It is missing on at most one side.
-pub struct Change<'a, K: ?Sized, V> {
-    pub name: &'a K,
+pub struct Change<'a, V> {
+    pub name: &'a str,
     pub found: Option<&'a V>,
     pub wanted: Option<&'a V>,
 }
 
-type ElementChange<'a> = Change<'a, Box<[u8]>, Value>;
+/// An element whose value changes is among both.
+pub struct ElementChanges<'a> {
+    pub set: &'a str,
+    pub gone: Selection<'a>,
+    pub new: Selection<'a>,
+}
 
 pub struct Changes<'a> {
     pub new_counters: Vec<&'a str>,
-    pub sets: Vec<Change<'a, String, Set>>,
-    pub chains: Vec<Change<'a, String, Chain>>,
-    /// By set, and in no order within one.
-    pub elements: Vec<(&'a str, Vec<ElementChange<'a>>)>,
+    pub sets: Vec<Change<'a, Set>>,
+    pub chains: Vec<Change<'a, Chain>>,
+    pub elements: Vec<ElementChanges<'a>>,
 }
 
 impl<'a> Changes<'a> {
     pub fn between(found: &'a Contents, wanted: &'a Contents) -> Self {
-        static NONE: LazyLock<Elements> = LazyLock::new(Elements::default);
         let sets: BTreeSet<_> = found
             .elements
             .keys()
             .chain(wanted.elements.keys())
             .collect();
         let elements = sets.into_iter().map(|set| {
-            let [found, wanted] = [found, wanted].map(|it| it.elements.get(set).unwrap_or(&NONE));
-            (
-                set.as_str(),
-                differing(found, wanted, Elements::get, Value::eq),
-            )
+            let [found, wanted] = [found, wanted].map(|it| it.elements.get(set));
+            ElementChanges {
+                set,
+                gone: found.map(|it| it.beyond(wanted)).unwrap_or_default(),
+                new: wanted.map(|it| it.beyond(found)).unwrap_or_default(),
+            }
         });
         Self {
             new_counters: wanted
@@ -284,42 +285,32 @@ impl<'a> Changes<'a> {
                 .difference(&found.counters)
                 .map(String::as_str)
                 .collect(),
-            sets: differing(&found.sets, &wanted.sets, BTreeMap::get, Set::eq),
-            chains: differing(
-                &found.chains,
-                &wanted.chains,
-                BTreeMap::get,
-                Chain::is_echoed_by,
-            ),
-            elements: elements
-                .filter(|(_, changes)| !changes.is_empty())
-                .collect(),
+            sets: differing(&found.sets, &wanted.sets, Set::eq),
+            chains: differing(&found.chains, &wanted.chains, Chain::is_echoed_by),
+            elements: elements.collect(),
         }
     }
 
     pub fn count(&self) -> usize {
-        let elements: usize = self.elements.iter().map(|(_, changes)| changes.len()).sum();
+        let count = |it: &ElementChanges<'_>| it.gone.iter().len() + it.new.iter().len();
+        let elements: usize = self.elements.iter().map(count).sum();
         self.new_counters.len() + self.sets.len() + self.chains.len() + elements
     }
 }
 
-fn differing<'a, K, V, M>(
-    found: &'a M,
-    wanted: &'a M,
-    get: fn(&'a M, &K) -> Option<&'a V>,
+fn differing<'a, V>(
+    found: &'a BTreeMap<String, V>,
+    wanted: &'a BTreeMap<String, V>,
     is_met_by: fn(&V, &V) -> bool,
-) -> Vec<Change<'a, K, V>>
-where
-    &'a M: IntoIterator<Item = (&'a K, &'a V)>,
-{
-    let surplus = (found.into_iter()).filter(|(name, _)| get(wanted, name).is_none());
+) -> Vec<Change<'a, V>> {
+    let surplus = found.iter().filter(|(name, _)| !wanted.contains_key(*name));
     let surplus = surplus.map(|(name, found)| Change {
         name,
         found: Some(found),
         wanted: None,
     });
-    let unmet = wanted.into_iter().filter_map(|(name, wanted)| {
-        let found = get(found, name);
+    let unmet = wanted.iter().filter_map(|(name, wanted)| {
+        let found = found.get(name);
         let is_met = found.is_some_and(|found| is_met_by(wanted, found));
         (!is_met).then_some(Change {
             name,

@@ -12,6 +12,7 @@ use super::{
         OBJECT_TYPE, RULE_CHAIN, RULE_EXPRESSIONS, SET_DATA_LENGTH, SET_DATA_TYPE, SET_FLAGS,
         SET_KEY_LENGTH, SET_KEY_TYPE, SET_NAME, TABLE, TABLE_FLAGS, VERDICT_CHAIN,
     },
+    elements::Element,
     header,
     operation::{GET_CHAIN, GET_ELEMENTS, GET_OBJECT, GET_RULE, GET_SET, GET_TABLE},
     transaction::write_key,
@@ -150,7 +151,11 @@ impl Table {
         )?;
         for (name, _) in contents.sets.iter().filter(|(_, set)| !set.is_dynamic()) {
             let elements = contents.elements.entry(name.clone()).or_default();
-            self.each_element(name, |element| elements.extend(parse_element(element)))?;
+            self.each_element(name, |element| {
+                if let Some((key, value)) = parse_element(element) {
+                    elements.insert(key, value);
+                }
+            })?;
         }
         Ok(contents)
     }
@@ -206,15 +211,15 @@ fn parse_set(set: Attributes<'_>) -> Option<Set> {
     (flags & ANONYMOUS == 0).then_some(Set { flags, key, data })
 }
 
-fn parse_element(element: Attributes<'_>) -> Option<(Box<[u8]>, Value)> {
+fn parse_element(element: Attributes<'_>) -> Option<Element<'_>> {
     let data = element.nested(ELEMENT_DATA);
     let value = match (
         data.get(DATA_VALUE),
         data.nested(DATA_VERDICT).text(VERDICT_CHAIN),
     ) {
-        (Some(bytes), _) => Value::Data(bytes.into()),
-        (None, Some(chain)) => Value::Goto(chain.into()),
+        (Some(bytes), _) => Value::Data(bytes),
+        (None, Some(chain)) => Value::Goto(chain),
         (None, None) => Value::None,
     };
-    Some((element.nested(ELEMENT_KEY).get(DATA_VALUE)?.into(), value))
+    Some((element.nested(ELEMENT_KEY).get(DATA_VALUE)?, value))
 }

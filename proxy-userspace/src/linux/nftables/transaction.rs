@@ -12,6 +12,7 @@ use super::{
         RULE_CHAIN, RULE_EXPRESSIONS, SET_DATA_LENGTH, SET_DATA_TYPE, SET_FLAGS, SET_ID,
         SET_KEY_LENGTH, SET_KEY_TYPE, SET_NAME, SET_USER_DATA, TABLE, TABLE_FLAGS,
     },
+    contents::ElementChanges,
     header,
     operation::{
         DELETE_CHAIN, DELETE_ELEMENTS, DELETE_RULE, DELETE_SET, DELETE_TABLE, NEW_CHAIN,
@@ -70,10 +71,9 @@ impl Transaction {
                 _ = rules.text(RULE_CHAIN, chain.name);
             });
         }
-        for (set, elements) in &changes.elements {
-            let gone: Vec<_> = elements.iter().filter(|it| it.found.is_some()).collect();
-            self.add_elements(DELETE_ELEMENTS, set, &gone, |element, gone| {
-                write_key(element, gone.name);
+        for ElementChanges { set, gone, .. } in &changes.elements {
+            self.add_elements(DELETE_ELEMENTS, set, gone.iter(), |element, (key, _)| {
+                write_key(element, key);
             });
         }
         for set in changes.sets.iter().filter(|set| set.found.is_some()) {
@@ -113,12 +113,8 @@ impl Transaction {
                 });
             }
         }
-        for (set, elements) in &changes.elements {
-            let new: Vec<_> = elements
-                .iter()
-                .filter_map(|it| Some((it.name, it.wanted?)))
-                .collect();
-            self.add_elements(NEW_ELEMENTS, set, &new, |element, (key, value)| {
+        for ElementChanges { set, new, .. } in &changes.elements {
+            self.add_elements(NEW_ELEMENTS, set, new.iter(), |element, (key, value)| {
                 write_key(element, key);
                 match value {
                     Value::None => {}
@@ -135,7 +131,7 @@ impl Transaction {
 
     /// Adds keys to a dynamic set, each for its own time.
     pub fn add_expiring(&mut self, set: &str, keys: &[(Vec<u8>, Duration)]) {
-        self.add_elements(NEW_ELEMENTS, set, keys, |element, (key, timeout)| {
+        self.add_elements(NEW_ELEMENTS, set, keys.iter(), |element, (key, timeout)| {
             write_key(element, key);
             let millis = u64::try_from(timeout.as_millis()).unwrap_or(u64::MAX);
             element.put(ELEMENT_TIMEOUT, millis.to_be_bytes());
@@ -145,7 +141,7 @@ impl Transaction {
     /// The same, for keys that may be there. Older kernels would keep their timeouts as they are.
     pub fn renew_expiring(&mut self, set: &str, keys: &[(Vec<u8>, Duration)]) {
         self.add_expiring(set, keys);
-        self.add_elements(DELETE_ELEMENTS, set, keys, |element, (key, _)| {
+        self.add_elements(DELETE_ELEMENTS, set, keys.iter(), |element, (key, _)| {
             write_key(element, key);
         });
         self.add_expiring(set, keys);
@@ -188,18 +184,18 @@ impl Transaction {
         &mut self,
         operation: u8,
         set: &str,
-        all: &[T],
-        write: impl Fn(&mut Writer, &T),
+        mut all: impl ExactSizeIterator<Item = T>,
+        write: impl Fn(&mut Writer, T),
     ) {
         let flags = if operation == NEW_ELEMENTS {
             NLM_F_CREATE
         } else {
             0
         };
-        for some in all.chunks(ELEMENTS_PER_MESSAGE) {
+        while all.len() > 0 {
             self.add(operation, flags, |request| {
                 request.text(SET_NAME, set).nest(ELEMENTS, |list| {
-                    for one in some {
+                    for one in all.by_ref().take(ELEMENTS_PER_MESSAGE) {
                         list.nest(LIST_ITEM, |element| write(element, one));
                     }
                 });

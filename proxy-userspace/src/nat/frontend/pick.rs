@@ -13,6 +13,7 @@ use proxy_common::{
 use super::{Frontend, Target};
 use crate::{
     linux::nftables::{Datatype, Field, Rule, Set, Verdict},
+    model::slots,
     nat::{affinity, base, failover, layout::Part},
 };
 
@@ -31,7 +32,7 @@ impl Choice<'_> {
     /// Whether its chain has a rule for each hint. Otherwise the backends are in the map of hints
     /// too, which for most Services would double the table.
     fn spells_hints_out(&self) -> bool {
-        const MOST_RULES: usize = 8;
+        const MOST_RULES: usize = 64;
         self.takes_hints
             && self.backends.len() <= MOST_RULES
             && (self.backends.windows(2)).all(|pair| pair[0].1.weight == pair[1].1.weight)
@@ -40,6 +41,11 @@ impl Choice<'_> {
 
 fn count<T>(items: &[T]) -> u32 {
     u32::try_from(items.len()).unwrap_or(u32::MAX)
+}
+
+fn by_slot<'a>(set: impl Iterator<Item = &'a (L4Addr, Member)>) -> Vec<&'a (L4Addr, Member)> {
+    let set: Vec<_> = set.collect();
+    slots::arrange(&set, &slots::of(set.iter().map(|it| &it.0)))
 }
 
 fn weight(backends: &[&(L4Addr, Member)]) -> u64 {
@@ -89,7 +95,7 @@ impl Frontend<'_> {
             (State::IN_CLUSTER_SET, "any")
         };
         let members = || service.endpoints.iter();
-        let backends: Vec<_> = members().filter(|(_, it)| it.contains(set)).collect();
+        let backends = by_slot(members().filter(|(_, it)| it.contains(set)));
         let length = count(&backends);
         let target = |chain: String, word| Target {
             chain,
@@ -123,7 +129,7 @@ impl Frontend<'_> {
         if members().any(|(_, it)| it.passed_over.sets().contains(set)) {
             let whole = Choice {
                 chain: self.own_name(&format!("{view}-unattended")),
-                backends: members().filter(|(_, it)| it.belongs_in(set)).collect(),
+                backends: by_slot(members().filter(|(_, it)| it.belongs_in(set))),
                 first_slot: hint::of_slot(is_local, length),
                 // The programs would go on passing over.
                 takes_hints: false,
@@ -163,9 +169,8 @@ impl Frontend<'_> {
     }
 
     fn add_slots(&self, map: &str, choice: &Choice<'_>, part: &mut Part<'_>) {
-        for (slot, (backend, _)) in (choice.first_slot..).zip(&choice.backends) {
-            self.add_backend(map, slot, backend, part);
-        }
+        let backends = choice.backends.iter().map(|(backend, _)| backend);
+        self.add_backends(map, (choice.first_slot..).zip(backends), part);
     }
 
     /// There is a rule for each weight, which takes its share of what those before it have left.

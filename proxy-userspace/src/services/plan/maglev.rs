@@ -14,16 +14,16 @@ use proxy_common::{
 const TABLE: usize = MaglevPage::TABLE as usize;
 const FREE: u16 = u16::MAX;
 
-/// The table for `set`, which is sorted and has these weights. A set of one needs none, and in one that is longer than
-/// the table, the last backends get no position.
-pub fn pages(set: &[L4Addr], weights: &[u16]) -> Vec<MaglevPage> {
+/// The table for `set`, which is sorted and has these weights and slots. A set of one needs none, and
+/// in one that is longer than the table, the last backends get no position.
+pub fn pages(set: &[L4Addr], weights: &[u16], slots: &[usize]) -> Vec<MaglevPage> {
     let width = MaglevPage::width(set.len().try_into().unwrap_or(u32::MAX));
     let mut pages = vec![MaglevPage::zeroed(); width as usize];
     if width > 0 {
         let words: &mut [u16] = cast_slice_mut(&mut pages);
         for (position, place) in (0..).zip(table(set, weights)) {
             let (word, shift) = MaglevPage::locate(position, width);
-            words[word] |= place << shift;
+            words[word] |= u16::try_from(slots[usize::from(place)]).unwrap_or(place) << shift;
         }
     }
     pages
@@ -98,6 +98,7 @@ mod tests {
     };
 
     use super::*;
+    use crate::model::slots;
 
     const FAMILIES: [fn(u32) -> IpAddr; 2] = [
         |n| Ipv4Addr::from_bits(0x0af4_0000 + n).into(),
@@ -122,7 +123,8 @@ mod tests {
         set: &[L4Addr],
         clients: u32,
     ) -> impl Iterator<Item = usize> {
-        let (pages, frontend) = (pages(set, &[]), socket(family(1 << 20), 80));
+        let sorted: Vec<_> = (0..set.len()).collect();
+        let (pages, frontend) = (pages(set, &[], &sorted), socket(family(1 << 20), 80));
         let count = set.len().try_into().unwrap();
         let pick =
             move |client| look_up(&pages, count, hash_of_client(&Tuple::new(client, frontend)));
@@ -174,7 +176,7 @@ mod tests {
 
     #[test]
     fn pages_grow_with_the_set_and_hold_the_whole_table() {
-        assert!(pages(&[], &[]).is_empty());
+        assert!(pages(&[], &[], &[]).is_empty());
         let sizes = [
             (1, 0),
             (2, 1),
@@ -189,11 +191,13 @@ mod tests {
         ];
         for (count, expected) in sizes {
             let set = backends(FAMILIES[0], count);
-            let pages = pages(&set, &[]);
+            let slots = slots::of(set.iter());
+            let (pages, list) = (pages(&set, &[], &slots), slots::arrange(&set, &slots));
             assert_eq!(pages.len(), expected, "{count} backends");
-            let found = (0..MaglevPage::TABLE).map(|hash| look_up(&pages, count, hash.into()));
+            let found =
+                (0..MaglevPage::TABLE).map(|hash| list[look_up(&pages, count, hash.into())]);
             assert!(
-                found.eq(table(&set, &[]).into_iter().map(usize::from)),
+                found.eq(table(&set, &[]).into_iter().map(|it| set[usize::from(it)])),
                 "{count} backends"
             );
         }

@@ -22,7 +22,7 @@ use super::{
     store::PortStores,
 };
 use crate::{
-    model::Name,
+    model::{Name, slots},
     services::plan::{PortPlan, maglev},
 };
 
@@ -266,8 +266,11 @@ impl Ports {
     /// Writes a changed list beside the current one, and switches to it with one write. A packet
     /// that read the old generation and then finds its list gone reads the generation again.
     fn switch(&mut self, id: ServiceId, plan: &PortPlan) -> Result<()> {
-        let cluster: Vec<_> = plan.set(EndpointState::IN_CLUSTER_SET).collect();
-        let local: Vec<_> = plan.set(EndpointState::IN_LOCAL_SET).collect();
+        let sets = [EndpointState::IN_CLUSTER_SET, EndpointState::IN_LOCAL_SET].map(|which| {
+            let set: Vec<_> = plan.set(which).collect();
+            (which, slots::of(set.iter()), set)
+        });
+        let [cluster, local] = (sets.each_ref()).map(|(_, slots, set)| slots::arrange(set, slots));
         let list = || (0..).zip(cluster.iter().chain(&local));
         let slot = |generation, index| Slot {
             service: id,
@@ -290,9 +293,10 @@ impl Ports {
         let has_tables = self.tabled.remove(&id) && !is_reordered && service == self.current(id);
         let mut pages = Vec::new();
         if service.has_tables() && !has_tables {
-            let table = |set, which| maglev::pages(set, &plan.weights(which).collect::<Vec<_>>());
-            pages.extend((0..).zip(table(&cluster, EndpointState::IN_CLUSTER_SET)));
-            pages.extend((MaglevPage::PER_TABLE..).zip(table(&local, EndpointState::IN_LOCAL_SET)));
+            for (first, (which, slots, set)) in [0, MaglevPage::PER_TABLE].into_iter().zip(&sets) {
+                let weights: Vec<_> = plan.weights(*which).collect();
+                pages.extend((first..).zip(maglev::pages(set, &weights, slots)));
+            }
         }
 
         // Slots past the end of the current list are not read, so a list may grow in place, unless
