@@ -98,7 +98,11 @@ global!(
             && (NODES.find(&on_stack(&flow.source)).is_none()
                 || cx.packet.segment.opens()
                     && !frontend.outside.contains(ClientPolicy::DIRECT_RETURN));
-        let waits_in_vain = state.is_passed_over() && flow.reply.sent.is_empty();
+        // The backend's node tells of a relayed datagram's answer only when the next one comes.
+        let is_untold = flow.role == Role::RELAYED
+            && cx.key.protocol == Protocol::UDP
+            && flow.forward.packets < 2;
+        let waits_in_vain = state.is_passed_over() && flow.reply.sent.is_empty() && !is_untold;
         let serves = state.keeps_flows() && !is_relayed_in_vain && !waits_in_vain;
         // A Service that was deleted and made again has another ID.
         if serves {

@@ -1,13 +1,14 @@
 //! Finds the backends that have stopped answering, so that the sync can pass them over.
 //!
-//! The nftables table counts each backend's new flows and first replies. A [`case`] weighs those
-//! counts against the node's own [`probe`]. [`departed`] ends the connections of a dead backend
+//! The nftables table takes [`samples`] of each backend's new flows. A [`case`] weighs their fate
+//! against the node's own [`probe`]. [`departed`] ends the connections of a dead backend
 //! that has left its Service.
 
 mod case;
 mod departed;
 mod probe;
 mod report;
+mod samples;
 mod view;
 
 use std::{
@@ -21,7 +22,7 @@ use std::{
 use anyhow::Result;
 use jiff::Timestamp;
 use prometheus_client::registry::Registry;
-use proxy_common::net::L4Addr;
+use proxy_common::net::{Address, L4Addr};
 use tokio::{
     sync::{mpsc, watch},
     task::JoinSet,
@@ -29,7 +30,13 @@ use tokio::{
 };
 use tracing::{debug, warn};
 
-use self::{case::Case, departed::Departure, report::Report, view::View};
+use self::{
+    case::Case,
+    departed::Departure,
+    report::Report,
+    samples::{Samples, State},
+    view::View,
+};
 use crate::{
     bpf::maps::Maps,
     linux::{
@@ -39,13 +46,16 @@ use crate::{
     model::{route::RouteChange, silence::Silent},
     nat::{
         self,
-        failover::{Counts, Traffic},
+        failover::{self, Counts, Traffic},
     },
 };
 
 const TICK: Duration = Duration::from_millis(100);
-/// However many backends are in use, reading their counts takes a twentieth of a CPU.
-const REST_PER_TICK: u32 = 20;
+/// However many backends are in use, following their samples takes a tenth of a CPU at most.
+const REST_PER_TICK: u32 = 10;
+/// Up to so many backends are probed while they are idle too, so that the probe can be believed
+/// when the first flow finds one dead.
+const MOST_IDLE: usize = 1000;
 
 /// The sync's end of failover.
 pub struct Link {
@@ -76,10 +86,11 @@ pub struct Failover {
     maps: Arc<Maps>,
     report: Report,
     view: View,
-    /// Of the backends that have had flows.
+    /// Of the backends that have had flows or probes.
     cases: HashMap<L4Addr, Case>,
-    /// What the table had counted at the last tick: asked, and heard.
-    counts: [Counts; 2],
+    /// How many samples the table had counted at the last tick.
+    asked: Counts,
+    samples: Samples,
     probes: JoinSet<(L4Addr, Option<bool>)>,
     /// The backends that have just lost their new flows, and may have some that wait in vain.
     abandoned: HashSet<L4Addr>,
@@ -93,7 +104,8 @@ impl Failover {
             report: Report::register(registry),
             view: View::default(),
             cases: HashMap::new(),
-            counts: Default::default(),
+            asked: Counts::new(),
+            samples: Samples::default(),
             probes: JoinSet::new(),
             abandoned: HashSet::new(),
             sweeps: JoinSet::new(),
@@ -123,6 +135,7 @@ impl Failover {
         departures: mpsc::UnboundedSender<Departure>,
     ) -> Result<()> {
         let (mut table, mut next_tick) = (Table::open(nat::TABLE)?, Instant::now());
+        let mut conntrack = Conntrack::open()?;
         loop {
             tokio::select! {
                 Some(changes) = routes.recv() => self.follow(changes, &departures),
@@ -139,15 +152,15 @@ impl Failover {
                 }
                 () = sleep_until(next_tick.into()), if self.is_busy(&silent) => {
                     let start = Instant::now();
-                    match self.read_counts(&mut table, start) {
+                    match self.read_samples(&mut table, &mut conntrack, start) {
                         Ok(()) => {
                             let verdicts = self.judge(start);
                             silent.send_if_modified(|known| mem::replace(known, verdicts) != *known);
                         }
                         // Any commit to nftables interrupts a dump.
-                        Err(error) => debug!("reading failover's counts: {error:#}"),
+                        Err(error) => debug!("reading failover's samples: {error:#}"),
                     }
-                    self.sweep();
+                    self.sweep(start);
                     next_tick = start + TICK.max(start.elapsed() * REST_PER_TICK);
                 }
                 else => pending().await,
@@ -164,35 +177,76 @@ impl Failover {
         self.abandoned.extend(self.report.change(&news.ports));
         for &backend in &news.arrived {
             let _ = departures.send(Departure::Undone(backend));
+            if self.view.count_backends() <= MOST_IDLE {
+                self.case(backend, Instant::now());
+            }
         }
         for &backend in &news.departed {
-            let _ = departures.send(Departure::Left(backend));
-            if self.cases.get(&backend).is_some_and(Case::is_suspect) {
+            let case = self.cases.get(&backend);
+            let trusts_probe = case.is_some_and(|it| it.trusts_probe(Instant::now()));
+            let _ = departures.send(Departure::Left {
+                backend,
+                trusts_probe,
+            });
+            if case.is_some_and(Case::is_suspect) {
                 self.abandoned.insert(backend);
             }
         }
         self.cases.retain(|backend, _| self.view.has(backend));
     }
 
-    fn read_counts(&mut self, table: &mut Table, now: Instant) -> Result<()> {
-        let counts = [Traffic::Asked.read(table)?, Traffic::Heard.read(table)?];
-        let mut fresh = HashMap::<L4Addr, [u64; 2]>::new();
-        for (kind, (new, old)) in counts.iter().zip(&self.counts).enumerate() {
-            for (backend, &count) in new {
-                // A count that has expired begins anew.
-                let before = old.get(backend).filter(|&&it| it <= count).unwrap_or(&0);
-                if count > *before && self.view.has(backend) {
-                    fresh.entry(*backend).or_default()[kind] = count - before;
+    fn case(&mut self, backend: L4Addr, now: Instant) -> Option<&mut Case> {
+        let new = || Case::new(backend.protocol, now);
+        (self.view.has(&backend)).then(|| self.cases.entry(backend).or_insert_with(new))
+    }
+
+    fn read_samples(
+        &mut self,
+        table: &mut Table,
+        conntrack: &mut Conntrack,
+        now: Instant,
+    ) -> Result<()> {
+        let (asked, listed) = (Traffic::Asked.read(table)?, failover::samples(table)?);
+        // Only the counts tell of a flow that this node has no route for, or drops.
+        for (backend, count) in &asked {
+            if self.asked.get(backend) != Some(count)
+                && let Some(case) = self.case(*backend, now)
+            {
+                case.ask(now);
+            }
+        }
+        self.asked = asked;
+        let mut findings = self.samples.follow(listed, now, |dialled| {
+            samples::look(&self.maps, conntrack, dialled)
+                .inspect_err(|error| debug!("looking at a sampled flow: {error:#}"))
+                .ok()?
+        });
+        // Any answer outweighs the rest.
+        findings.sort_by_key(|it| matches!(it.state, State::Answered(_)));
+        // The clients that have had answers, by frontend and backend.
+        let mut served = HashMap::<_, Vec<Address>>::new();
+        for it in findings {
+            let frontend = self.view.frontend(it.dialled.to());
+            match (self.case(it.backend, now), it.state) {
+                (None, _) => {}
+                (Some(case), State::Waiting) => case.ask(now),
+                (Some(case), State::Hidden) => case.ask_unseen(now),
+                (Some(case), State::Answered(answer)) => {
+                    case.hear(answer, now);
+                    self.abandoned.remove(&it.backend);
+                    let clients = served.entry((frontend, it.backend)).or_default();
+                    clients.push(answer.client);
                 }
             }
         }
-        self.counts = counts;
-        for (backend, &[asked, heard]) in &fresh {
-            let case = self.cases.entry(*backend).or_insert_with(|| Case::new(now));
-            case.note(asked, heard, now);
-        }
         for (backend, case) in self.cases.iter_mut().filter(|(_, it)| it.is_suspect()) {
-            let answered = |other: &L4Addr| fresh.get(other).map_or(0, case::answered_flows);
+            let answered = |frontend, other| {
+                let clients = served.get(&(frontend, other)).into_iter().flatten();
+                clients
+                    .filter(|it| case.would_answer(it))
+                    .map(|_| 1.0)
+                    .sum()
+            };
             case.compare(self.view.fair_share(backend, answered));
         }
         Ok(())
@@ -201,6 +255,7 @@ impl Failover {
     /// Starts the probes that are due, and gives the backends that are to be passed over.
     fn judge(&mut self, now: Instant) -> Silent {
         let date = Timestamp::now().as_second().try_into().unwrap_or(u32::MAX);
+        let checks_idle = self.view.count_backends() <= MOST_IDLE;
         // Suspects come first, and the others leave them half of the room.
         for (is_urgent, room) in [
             (true, probe::MOST_AT_ONCE),
@@ -209,7 +264,7 @@ impl Failover {
             for (&backend, case) in &mut self.cases {
                 if case.is_suspect() == is_urgent
                     && self.probes.len() < room
-                    && case.begin_probe(now)
+                    && case.begin_probe(now, checks_idle)
                 {
                     self.probes
                         .spawn(async move { (backend, probe::answers(backend).await) });
@@ -222,11 +277,16 @@ impl Failover {
     }
 
     /// Deletes conntrack's unanswered entries, so that a SYN or a query that comes again picks again.
-    fn sweep(&mut self) {
-        if self.abandoned.is_empty() || !self.sweeps.is_empty() {
+    fn sweep(&mut self, now: Instant) {
+        let is_due = |backend: &L4Addr| {
+            let case = self.cases.get(backend);
+            self.sweeps.is_empty() && !case.is_some_and(|it| it.may_yet_answer(now))
+        };
+        let backends: HashSet<_> = self.abandoned.extract_if(is_due).collect();
+        if backends.is_empty() {
             return;
         }
-        let (backends, maps) = (mem::take(&mut self.abandoned), self.maps.clone());
+        let maps = self.maps.clone();
         self.sweeps.spawn_blocking(move || {
             let mut table = Conntrack::open()?;
             conntrack::each_redirected(|entry| {

@@ -1,4 +1,4 @@
-//! Leaves a few of each backend's flows to the nftables table, which counts them for failover.
+//! Leaves a few of each backend's flows to the nftables table, which samples them for failover.
 
 use aya_ebpf::{btf_maps::Array, macros::btf_map};
 use proxy_common::time::Instant;

@@ -4,18 +4,29 @@
 //! unanswered probe proves little too, since NetworkPolicy may bar the node. So it takes both, and
 //! a reason to believe that an answer was due. An answer to any client clears the backend.
 
+#[cfg(test)]
+mod tests;
+
 use std::time::{Duration, Instant};
+
+use proxy_common::net::{Address, Protocol};
 
 use crate::model::silence::Silence;
 
 /// A flow may go unanswered for this long.
 const GRACE: Duration = Duration::from_millis(200);
+/// A slow backend may take this long over a UDP query. TCP's first answer is the kernel's.
+pub const SLOWEST: Duration = Duration::from_millis(3500);
 /// A suspicion lapses when nobody has asked for this long.
 const SUSPICION_LASTS: Duration = Duration::from_secs(10);
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
-/// A backend that is in use is probed this often, to know whether the probe reaches it.
+/// Between answered probes, where they are the only sign of life that this node can get.
+const PAUSE_UNSEEN: Duration = Duration::from_millis(400);
+/// A backend is probed this often, to know whether the probe reaches it.
 const CHECK_EVERY: Duration = Duration::from_mins(1);
+/// After this time with no answer to it, a policy may have barred the probe.
+const TRUST_LASTS: Duration = Duration::from_mins(2);
 /// A verdict is tested with real flows after this time, since a new policy may have barred the probe.
 const HOLD: Duration = Duration::from_mins(1);
 /// The same, where real flows are the only way to find that the backend is back.
@@ -24,15 +35,32 @@ const HOLD_BY_COMPARISON: Duration = Duration::from_secs(9);
 const MISSED: f64 = 16.0;
 /// For one that has not answered since its last verdict.
 const MISSED_AGAIN: f64 = 4.0;
+const MOST_CLIENTS: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Answer {
+    pub client: Address,
+    /// It came at this time or later.
+    pub after: Instant,
+    pub is_late: bool,
+}
 
 pub struct Case {
+    protocol: Protocol,
     asked_at: Instant,
     heard_at: Option<Instant>,
+    prompt_at: Option<Instant>,
+    /// Whether all of its recent answers were late.
+    is_slow: bool,
+    /// The last that it has answered.
+    clients: Vec<Address>,
     suspect_since: Option<Instant>,
     /// The flows that it should have answered since then, to judge by the other backends.
     missed: f64,
-    /// Whether it has answered a probe, and has not since then answered flows alone.
-    trusts_probe: bool,
+    /// When those came to be enough.
+    outdone_at: Option<Instant>,
+    /// When it answered a probe, unless it has since then answered flows alone.
+    trusted_at: Option<Instant>,
     probed_at: Option<Instant>,
     is_probing: bool,
     /// When a probe last went unanswered, with no sign of life since its start.
@@ -45,25 +73,19 @@ pub struct Case {
     verdict: Option<(Silence, Instant)>,
 }
 
-/// Of a backend's packets asked and heard. A flood of unanswered flows makes the others count for
-/// nothing, since one flow's many replies could then pass for many flows.
-pub fn answered_flows(&[asked, heard]: &[u64; 2]) -> u32 {
-    let flows = if heard < asked / 2 {
-        0
-    } else {
-        asked.min(heard)
-    };
-    flows.try_into().unwrap_or(u32::MAX)
-}
-
 impl Case {
-    pub fn new(now: Instant) -> Self {
+    pub fn new(protocol: Protocol, now: Instant) -> Self {
         Self {
+            protocol,
             asked_at: now,
             heard_at: None,
+            prompt_at: None,
+            is_slow: false,
+            clients: Vec::new(),
             suspect_since: None,
             missed: 0.0,
-            trusts_probe: false,
+            outdone_at: None,
+            trusted_at: None,
             probed_at: None,
             is_probing: false,
             silent_at: None,
@@ -78,17 +100,53 @@ impl Case {
         self.suspect_since.is_some() || self.verdict.is_some()
     }
 
-    /// Takes the packets since the last call.
-    pub fn note(&mut self, asked: u64, heard: u64, now: Instant) {
-        if asked > 0 {
-            self.asked_at = now;
-            self.suspect_since.get_or_insert(now);
+    /// For a flow that has had no answer so far.
+    pub fn ask(&mut self, now: Instant) {
+        self.asked_at = now;
+        self.suspect_since.get_or_insert(now);
+    }
+
+    /// For a flow whose answer this node will not see.
+    pub fn ask_unseen(&mut self, now: Instant) {
+        self.ask(now);
+        if self.trusted_at >= self.probed_at {
+            self.next_probe = (self.trusted_at).map_or(self.next_probe, |it| it + PAUSE_UNSEEN);
+            self.pause = FIRST_PAUSE;
         }
-        if heard > 0 {
-            self.clear();
-            (self.heard_at, self.pause) = (Some(now), FIRST_PAUSE);
-            self.next_probe = self.next_probe.min(now);
+    }
+
+    pub fn hear(&mut self, answer: Answer, now: Instant) {
+        self.clear();
+        (self.heard_at, self.pause) = (self.heard_at.max(Some(answer.after)), FIRST_PAUSE);
+        self.next_probe = self.next_probe.min(now);
+        if !answer.is_late {
+            self.prompt_at = Some(now);
         }
+        self.is_slow = self.prompt_at.is_none_or(|it| now > it + SUSPICION_LASTS);
+        self.clients.retain(|it| *it != answer.client);
+        self.clients.truncate(MOST_CLIENTS - 1);
+        self.clients.insert(0, answer.client);
+    }
+
+    /// A policy may bar a client from this backend alone. That harms the others if it counts.
+    pub fn would_answer(&self, client: &Address) -> bool {
+        self.clients.is_empty() || self.clients.contains(client)
+    }
+
+    /// Whether it is passed over, but its open flows are the only way to find that it is just slow.
+    pub fn may_yet_answer(&self, now: Instant) -> bool {
+        self.verdict.is_some_and(|(silence, lapse)| {
+            silence.by_comparison && now + HOLD_BY_COMPARISON < lapse + self.slowest()
+        })
+    }
+
+    /// Whether the probe would reach the backend if that lived.
+    pub fn trusts_probe(&self, now: Instant) -> bool {
+        self.trusted_at.is_some_and(|it| now < it + TRUST_LASTS)
+    }
+
+    fn slowest(&self) -> Duration {
+        SLOWEST * u32::from(self.protocol == Protocol::UDP)
     }
 
     pub fn compare(&mut self, fair_share: f64) {
@@ -102,6 +160,7 @@ impl Case {
 
     fn drop_suspicion(&mut self) {
         (self.suspect_since, self.missed, self.verdict) = (None, 0.0, None);
+        self.outdone_at = None;
     }
 
     fn is_overdue(&self, now: Instant) -> bool {
@@ -109,8 +168,9 @@ impl Case {
     }
 
     /// Gives whether a probe is due. If so, its outcome must follow.
-    pub fn begin_probe(&mut self, now: Instant) -> bool {
-        let needs_check = (self.probed_at).is_none_or(|last| self.asked_at >= last + CHECK_EVERY);
+    pub fn begin_probe(&mut self, now: Instant, checks_idle: bool) -> bool {
+        let needed_at = if checks_idle { now } else { self.asked_at };
+        let needs_check = (self.probed_at).is_none_or(|last| needed_at >= last + CHECK_EVERY);
         let is_due = !self.is_probing
             && now >= self.next_probe
             && (needs_check || self.verdict.is_some() || self.is_overdue(now));
@@ -127,11 +187,11 @@ impl Case {
         match is_answered {
             Some(true) => {
                 self.clear();
-                self.trusts_probe = true;
+                self.trusted_at = Some(now);
             }
             // An answer just after the probe's start may have been the backend's last.
             Some(false) if self.heard_at > self.probed_at.map(|start| start + GRACE) => {
-                self.trusts_probe = false;
+                self.trusted_at = None;
             }
             Some(false) if self.heard_at > self.probed_at => {}
             Some(false) => self.silent_at = Some(now),
@@ -146,21 +206,28 @@ impl Case {
             .map_or(self.asked_at + SUSPICION_LASTS, |it| it.1);
         if now >= lapse {
             // Kubernetes would have removed a dead one by now, so a new policy may bar the probe.
-            self.trusts_probe &= self.verdict.is_none();
+            self.trusted_at = self.trusted_at.filter(|_| self.verdict.is_none());
             self.drop_suspicion();
         }
         let is_silent = (self.silent_at).is_some_and(|it| now < it + 2 * LONGEST_PAUSE);
         let enough = self.since.map_or(MISSED, |_| MISSED_AGAIN);
-        if self.verdict.is_none()
-            && self.is_overdue(now)
-            && is_silent
-            && (self.trusts_probe || self.missed >= enough)
-        {
+        if self.missed >= enough {
+            self.outdone_at.get_or_insert(now);
+        }
+        let trusts_probe = self.trusts_probe(now);
+        // With no probe to go by, only time tells a slow backend from a dead one.
+        let (start, may_be_slow) = if trusts_probe {
+            (self.suspect_since, self.is_slow)
+        } else {
+            (self.outdone_at, self.since.is_none())
+        };
+        let is_proven = start.is_some_and(|it| now >= it + self.slowest() * may_be_slow.into());
+        if self.verdict.is_none() && self.is_overdue(now) && is_silent && is_proven {
             let silence = Silence {
                 since: *self.since.get_or_insert(date),
-                by_comparison: !self.trusts_probe,
+                by_comparison: !trusts_probe,
             };
-            let hold = if self.trusts_probe {
+            let hold = if trusts_probe {
                 HOLD
             } else {
                 HOLD_BY_COMPARISON
@@ -168,150 +235,5 @@ impl Case {
             self.verdict = Some((silence, now + hold));
         }
         self.verdict.map(|(silence, _)| silence)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::ops::Range;
-
-    use proptest::prelude::*;
-
-    use super::*;
-
-    /// What goes on during one tick.
-    #[derive(Clone, Copy)]
-    struct World {
-        answers_flows: bool,
-        answers_probes: bool,
-        others_answer: f64,
-    }
-
-    const HEALTHY: World = World {
-        answers_flows: true,
-        answers_probes: true,
-        others_answer: 10.0,
-    };
-    const DEAD: World = World {
-        answers_flows: false,
-        answers_probes: false,
-        ..HEALTHY
-    };
-    const NODE_BARRED: World = World {
-        answers_probes: false,
-        ..HEALTHY
-    };
-
-    /// The ticks, of 100 ms, at which the backend is passed over, and those at which probes begin.
-    fn play(ticks: u32, world: impl Fn(u32) -> World) -> (Vec<u32>, Vec<u32>) {
-        let start = Instant::now();
-        let (mut case, mut is_out, mut probe_ends) = (Case::new(start), false, None);
-        let (mut out, mut probes) = (Vec::new(), Vec::new());
-        for tick in 0..ticks {
-            let (now, world) = (start + tick * Duration::from_millis(100), world(tick));
-            if let Some((_, is_answered)) = probe_ends.take_if(|(end, _)| tick >= *end) {
-                case.end_probe(Some(is_answered), now);
-            }
-            case.note(
-                (!is_out).into(),
-                (!is_out && world.answers_flows).into(),
-                now,
-            );
-            if case.is_suspect() {
-                case.compare(world.others_answer);
-            }
-            if case.begin_probe(now) {
-                probes.push(tick);
-                probe_ends = Some((
-                    tick + if world.answers_probes { 1 } else { 10 },
-                    world.answers_probes,
-                ));
-            }
-            is_out = case.decide(now, tick).is_some();
-            out.extend(is_out.then_some(tick));
-        }
-        (out, probes)
-    }
-
-    fn dead_during(outage: Range<u32>, otherwise: World) -> impl Fn(u32) -> World {
-        move |tick| {
-            if outage.contains(&tick) {
-                DEAD
-            } else {
-                otherwise
-            }
-        }
-    }
-
-    proptest! {
-        #![proptest_config(crate::seeded())]
-
-        #[test]
-        fn a_dead_backend_is_out_in_two_seconds_and_back_in_ten(
-            death in 0..700_u32, length in 30..1500_u32, is_node_barred: bool,
-        ) {
-            let (back, otherwise) = (death + length, if is_node_barred { NODE_BARRED } else { HEALTHY });
-            let (out, _) = play(back + 200, dead_during(death..back, otherwise));
-            // A death in the middle of a barred probe takes another.
-            let limit = if is_node_barred { 25 } else { 15 };
-            prop_assert!((death..death + limit).contains(&out[0]), "{out:?}");
-            prop_assert!(out[out.len() - 1] < back + 100);
-            let trials = (out[0]..back).filter(|tick| out.binary_search(tick).is_err());
-            prop_assert!(u32::try_from(trials.count())? <= length / 30 + 3);
-        }
-    }
-
-    #[test]
-    fn probes_of_a_dead_backend_come_at_growing_intervals() {
-        let (_, probes) = play(200, dead_during(10..200, HEALTHY));
-        let intervals: Vec<_> = probes[1..].windows(2).map(|it| it[1] - it[0]).collect();
-        assert_eq!(intervals, [13, 15, 20, 30, 50, 50]);
-    }
-
-    #[test]
-    fn no_one_kind_of_silence_is_enough() {
-        let one_way = World {
-            answers_flows: false,
-            ..HEALTHY
-        };
-        let all_barred = World {
-            others_answer: 0.0,
-            ..DEAD
-        };
-        for world in [one_way, NODE_BARRED, all_barred] {
-            assert_eq!(play(2000, |_| world).0, [0; 0]);
-        }
-    }
-
-    #[test]
-    fn a_barred_probe_costs_a_one_way_backend_one_verdict_at_most() {
-        let one_way = World {
-            answers_flows: false,
-            others_answer: 0.0,
-            ..HEALTHY
-        };
-        let barred = World {
-            others_answer: 0.0,
-            ..DEAD
-        };
-        let (out, _) = play(3000, |tick| if tick < 100 { one_way } else { barred });
-        assert!(
-            out.last().is_some_and(|&last| last < 800),
-            "{:?}",
-            out.last()
-        );
-    }
-
-    #[test]
-    fn a_probe_that_has_been_barred_is_no_longer_believed() {
-        let (out, _) = play(2000, |tick| match tick {
-            0..100 => HEALTHY,
-            100..700 => NODE_BARRED,
-            _ => World {
-                others_answer: 0.0,
-                ..DEAD
-            },
-        });
-        assert_eq!(out, [0; 0]);
     }
 }

@@ -6,7 +6,7 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    future::pending,
+    future::{pending, ready},
     net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
@@ -20,7 +20,7 @@ use nix::{
 };
 use proxy_common::{
     flow::{Flow, Phase, Role},
-    net::{Family, L4Addr, Protocol, Tuple},
+    net::{L4Addr, Protocol, Tuple},
 };
 use socket2::{Domain, Socket, Type};
 use tokio::{sync::mpsc, task::spawn_blocking, time::sleep};
@@ -31,7 +31,7 @@ use crate::{
     bpf::{self, maps::Maps},
     linux::{
         conntrack::{self, Conntrack, Entry, Stage},
-        nftables::{Chain, Contents, Field, Hook, Rule, Table, status},
+        nftables::{Chain, Contents, Field, Hook, Rule, Table},
     },
     nat::failover::{self, Traffic},
 };
@@ -47,12 +47,13 @@ const SHORTEST_REST: Duration = Duration::from_secs(1);
 const REST_PER_DUMP: u32 = 10;
 
 pub enum Departure {
-    Left(L4Addr),
+    Left { backend: L4Addr, trusts_probe: bool },
     Undone(L4Addr),
 }
 
 struct Departed {
     at: Instant,
+    trusts_probe: bool,
     /// `None` until conntrack has been read. No new ones can come.
     connections: Option<Vec<Connection>>,
 }
@@ -61,6 +62,20 @@ struct Departed {
 struct Connection {
     original: Tuple,
     reply: Tuple,
+    /// The backend's node, if the connection is relayed to that.
+    home: Option<L4Addr>,
+}
+
+impl Departed {
+    fn connections(&self) -> impl Iterator<Item = &Connection> {
+        self.connections.iter().flatten()
+    }
+
+    /// This node sees no answers on a relayed connection, so it can go only by probes: of the
+    /// backend and of its node. A node that lives resets such connections by itself.
+    fn home(&self) -> Option<L4Addr> {
+        (self.connections().find_map(|it| it.home)).filter(|_| self.trusts_probe)
+    }
 }
 
 type All = HashMap<L4Addr, Departed>;
@@ -93,12 +108,22 @@ pub async fn run(maps: Arc<Maps>, mut news: mpsc::UnboundedReceiver<Departure>) 
 
 fn hear(all: &mut All, departure: &Departure) {
     match *departure {
-        Departure::Left(backend) if backend.protocol == Protocol::TCP => {
+        Departure::Left {
+            backend,
+            trusts_probe,
+        } if backend.protocol == Protocol::TCP => {
             let (at, connections) = (Instant::now(), None);
-            all.insert(backend, Departed { at, connections });
+            all.insert(
+                backend,
+                Departed {
+                    at,
+                    trusts_probe,
+                    connections,
+                },
+            );
         }
         // The sweeper moves UDP flows.
-        Departure::Left(_) => {}
+        Departure::Left { .. } => {}
         Departure::Undone(backend) => _ = all.remove(&backend),
     }
 }
@@ -108,7 +133,8 @@ fn is_open(entry: &Entry) -> bool {
 }
 
 fn is_owned(flow: &Flow) -> bool {
-    flow.role == Role::OWNED && matches!(flow.phase(Protocol::TCP), Phase::Open | Phase::HalfClosed)
+    flow.is_unknown_to_conntrack()
+        && matches!(flow.phase(Protocol::TCP), Phase::Open | Phase::HalfClosed)
 }
 
 /// Forgets the backends that have none left. One that is still open is enough to know.
@@ -118,19 +144,26 @@ fn list_connections(maps: &Maps, all: &mut All) -> Result<()> {
     };
     let mut found: HashMap<_, Vec<_>> = all.iter().filter_map(is_new).collect();
     if !found.is_empty() {
-        let mut add = |is_open: bool, original: Tuple, reply: Tuple| {
+        let mut add = |is_open: bool, original: Tuple, reply: Tuple, home| {
             // Another Service may lead to the same backend, and not have asked for failover.
             if let Some(connections) = found.get_mut(&reply.from()).filter(|_| is_open)
                 && maps.fails_over(&original.to())?
             {
-                connections.push(Connection { original, reply });
+                connections.push(Connection {
+                    original,
+                    reply,
+                    home,
+                });
             }
             Ok(())
         };
         // A flow goes from the programs to conntrack, so it is looked for in that order.
-        maps.flows
-            .scan_kept(|key, flow| add(is_owned(flow), *key, flow.delivered(key).reversed()))?;
-        conntrack::each_redirected(|entry| add(is_open(entry), entry.original, entry.reply))?;
+        maps.flows.scan_kept(|key, flow| {
+            let node = L4Addr::new(flow.source, flow.backend_port, key.protocol);
+            let home = (flow.role == Role::RELAYED).then_some(node);
+            add(is_owned(flow), *key, flow.delivered(key).reversed(), home)
+        })?;
+        conntrack::each_redirected(|entry| add(is_open(entry), entry.original, entry.reply, None))?;
     }
     let mut table = Conntrack::open()?;
     for (backend, departed) in all.iter_mut() {
@@ -143,14 +176,16 @@ fn list_connections(maps: &Maps, all: &mut All) -> Result<()> {
             entries.pop();
         }
     }
-    all.retain(|_, it| it.connections.iter().flatten().next().is_some());
+    all.retain(|_, it| it.connections().next().is_some());
     Ok(())
 }
 
 impl Connection {
     fn is_owned(&self, maps: &Maps) -> Result<bool> {
         let flow = maps.flows.find(&self.original)?;
-        Ok(flow.is_some_and(|it| is_owned(&it) && it.answers_to(&self.reply)))
+        Ok(flow.is_some_and(|it| {
+            is_owned(&it) && it.delivered(&self.original) == self.reply.reversed()
+        }))
     }
 
     /// Whether the client has sent something that the backend has not acknowledged.
@@ -160,7 +195,7 @@ impl Connection {
         /// In milliseconds. No acknowledgment of the client's own comes so late.
         const LATE: u32 = 500;
         if let Some(flow) = maps.flows.find(&self.original)?.filter(is_owned) {
-            return Ok(flow.forward.seen_at.since(flow.reply.seen_at) > LATE);
+            return Ok(self.home.is_none() && flow.forward.seen_at.since(flow.reply.seen_at) > LATE);
         }
         if let (Some(sent), Some(heard)) =
             (maps.fast.get(&self.original)?, maps.fast.get(&self.reply)?)
@@ -185,22 +220,23 @@ impl Connection {
     }
 }
 
+async fn silent_among(sockets: HashSet<L4Addr>) -> HashSet<L4Addr> {
+    let ask = |it| async move { (probe::answers(it).await == Some(false)).then_some(it) };
+    let probes = stream::iter(sockets)
+        .map(ask)
+        .buffer_unordered(probe::MOST_AT_ONCE / 2);
+    probes.filter_map(ready).collect().await
+}
+
 /// A backend is dead if it ignores the probe, owes an acknowledgment, and sends nothing to anybody
 /// for three seconds. A policy may bar the probe, so a connection that is only idle proves nothing.
 async fn reset_the_dead(maps: &Maps, all: &mut All) -> Result<()> {
-    let ask =
-        |backend| async move { (probe::answers(backend).await == Some(false)).then_some(backend) };
-    let probes = stream::iter(all.keys().copied().collect::<Vec<_>>()).map(ask);
-    let outcomes: Vec<_> = probes
-        .buffer_unordered(probe::MOST_AT_ONCE / 2)
-        .collect()
-        .await;
-    let silent: HashSet<_> = outcomes.into_iter().flatten().collect();
+    let silent = silent_among(all.keys().copied().collect()).await;
     if silent.is_empty() {
         return Ok(());
     }
     let suspects = || all.iter().filter(|(backend, _)| silent.contains(backend));
-    let entries = || suspects().flat_map(|(_, it)| it.connections.iter().flatten());
+    let entries = || suspects().flat_map(|(_, it)| it.connections());
     let ports = entries().map(|it| it.original.destination_port).collect();
     let mut table = Table::temporary(TABLE, &contents(&silent, &ports))?;
     let (mut conntrack, mut owing) = (Conntrack::open()?, HashSet::new());
@@ -215,21 +251,25 @@ async fn reset_the_dead(maps: &Maps, all: &mut All) -> Result<()> {
     let early = Traffic::Asked.read(&mut table)?;
     sleep(Duration::from_millis(1500)).await;
     let asked = Traffic::Asked.read(&mut table)?;
-    sleep(Duration::from_secs(1)).await;
+    let with_homes = suspects().filter_map(|(backend, it)| Some([*backend, it.home()?]));
+    let probes = silent_among(with_homes.flatten().collect());
+    let (still_silent, ()) = tokio::join!(probes, sleep(Duration::from_secs(1)));
     let heard = Traffic::Heard.read(&mut table)?;
 
     let mut dead = Vec::new();
     for (backend, departed) in suspects() {
         let was_asked = asked.get(backend) > early.get(backend);
         let mut is_heard = heard.contains_key(backend);
-        for entry in departed.connections.iter().flatten() {
+        for entry in departed.connections() {
             is_heard = is_heard || entry.is_heard_by_the_programs(maps)?;
         }
-        if is_heard || !(was_asked || owing.contains(backend)) {
+        let is_cut_off = (departed.home())
+            .is_some_and(|home| still_silent.is_superset(&[home, *backend].into()));
+        if is_heard || !(was_asked || owing.contains(backend) || is_cut_off) {
             continue;
         }
         let mut count = 0;
-        for entry in departed.connections.iter().flatten() {
+        for entry in (departed.connections()).filter(|it| it.home.is_none() || is_cut_off) {
             count += u32::from(reset(maps, &mut conntrack, entry)?);
             tokio::task::coop::consume_budget().await;
         }
@@ -244,18 +284,7 @@ fn contents(backends: &HashSet<L4Addr>, frontend_ports: &HashSet<u16>) -> Conten
     const BEFORE_CONNTRACK: i32 = -300;
     const AFTER_DNAT: i32 = -98;
     let mut contents = Contents::default();
-    failover::add_sets(&mut contents);
-    for backend in backends {
-        failover::add_watched(backend, &mut contents);
-    }
-    let counts = [Family::V4, Family::V6].into_iter().flat_map(|family| {
-        let is_translated = Rule::of(family).has_any_bit(Field::Status, status::DNAT);
-        [
-            Traffic::Asked.count(is_translated, family),
-            Traffic::Heard.count(Rule::of(family), family),
-        ]
-    });
-    let counts: Vec<_> = counts.collect();
+    let counts = failover::watching(backends, &mut contents);
     let nudge = |&port| {
         let mark = NUDGE | u32::from(port);
         Rule::new()
@@ -288,7 +317,9 @@ fn leave_fast_path(maps: &Maps, connection: &Connection) -> Result<()> {
 
 /// Leaves a connection alone if it has ended, or if its frontend has that backend after all.
 fn reset(maps: &Maps, table: &mut Conntrack, connection: &Connection) -> Result<bool> {
-    let Connection { original, reply } = connection;
+    let Connection {
+        original, reply, ..
+    } = connection;
     if maps.keeps_flow(&original.to(), &reply.from())? {
         return Ok(false);
     }

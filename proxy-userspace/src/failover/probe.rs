@@ -20,10 +20,10 @@ const ATTEMPT_EVERY: Duration = Duration::from_millis(250);
 pub async fn answers(backend: L4Addr) -> Option<bool> {
     let attempt = async |number: u32| {
         sleep(ATTEMPT_EVERY * number).await;
-        match TcpStream::connect(backend.addr())
-            .await
-            .map_err(|it| it.kind())
-        {
+        // Each has its own time, so that an agent that was held up does not blame the backend.
+        let patience = PATIENCE.saturating_sub(ATTEMPT_EVERY * number);
+        let outcome = timeout(patience, TcpStream::connect(backend.addr())).await;
+        match outcome.map_err(drop)?.map_err(|it| it.kind()) {
             Ok(_) | Err(ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset) => {
                 Ok(Some(true))
             }
@@ -32,8 +32,5 @@ pub async fn answers(backend: L4Addr) -> Option<bool> {
         }
     };
     let attempts = select_ok((0..3).map(|number| Box::pin(attempt(number))));
-    match timeout(PATIENCE, attempts).await {
-        Ok(Ok((outcome, _))) => outcome,
-        _ => Some(false),
-    }
+    attempts.await.map_or(Some(false), |(outcome, _)| outcome)
 }

@@ -11,7 +11,10 @@ use proxy_common::{
     service::{ClientPolicy, EndpointState as State},
 };
 
-use crate::model::route::{Route, RouteChange, ServicePort};
+use crate::{
+    bpf::lookup::as_node_port,
+    model::route::{Route, RouteChange, ServicePort},
+};
 
 #[derive(Default)]
 pub struct View {
@@ -36,6 +39,19 @@ fn serving(route: &Route) -> impl Iterator<Item = &L4Addr> {
 impl View {
     pub fn is_empty(&self) -> bool {
         self.routes.is_empty()
+    }
+
+    pub fn count_backends(&self) -> usize {
+        self.frontends.len()
+    }
+
+    /// One with an address of its own beats a NodePort.
+    pub fn frontend(&self, dialled: L4Addr) -> L4Addr {
+        if self.routes.contains_key(&dialled) {
+            dialled
+        } else {
+            as_node_port(&dialled)
+        }
     }
 
     pub fn has(&self, backend: &L4Addr) -> bool {
@@ -78,11 +94,12 @@ impl View {
         news
     }
 
-    /// How many flows a backend should have answered, when the others have `answered` so many.
-    /// That is 0 unless any client's flow may go to any of them, and is seen to be answered.
-    pub fn fair_share(&self, backend: &L4Addr, answered: impl Fn(&L4Addr) -> u32) -> f64 {
-        let share = |frontend| {
-            let Route { frontend, port } = self.routes.get(frontend)?;
+    /// How many flows a backend should have answered, when by each of its frontends each other
+    /// backend has `answered` so many. A frontend counts only if any client's flow may go to any of
+    /// them, and is seen to be answered.
+    pub fn fair_share(&self, backend: &L4Addr, answered: impl Fn(L4Addr, L4Addr) -> f64) -> f64 {
+        let share = |socket: &L4Addr| {
+            let Route { frontend, port } = self.routes.get(socket)?;
             let policies = frontend.pods | frontend.outside;
             let is_even = port.affinity == 0
                 && port.algorithm != Algorithm::LEAST_CONNECTIONS
@@ -93,17 +110,14 @@ impl View {
             let (mut flows, mut weight) = (0.0, 0.0);
             for (other, member) in &port.endpoints {
                 if other != backend && member.contains(State::IN_CLUSTER_SET) {
-                    flows += f64::from(answered(other));
+                    flows += answered(*socket, *other);
                     weight += f64::from(member.weight);
                 }
             }
             // One answer of a light backend's must not pass for many.
             Some(flows * (f64::from(own.weight) / weight).min(1.0))
         };
-        let shares = self.frontends.get(backend).into_iter().flatten().map(share);
-        shares
-            .map(Option::unwrap_or_default)
-            .reduce(f64::min)
-            .unwrap_or(0.0)
+        let frontends = self.frontends.get(backend).into_iter().flatten();
+        frontends.filter_map(share).sum()
     }
 }

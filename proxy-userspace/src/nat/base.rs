@@ -64,7 +64,7 @@ pub(super) fn lay_out(node: &Node, features: Features, contents: &mut Contents) 
     add_sets(node, contents);
     add_refusals(contents);
     postrouting::lay_out(node, features, contents);
-    let counting = features.failover.then(|| failover::lay_out(contents));
+    let sampling = features.failover.then(|| failover::lay_out(node, contents));
     let mut add = |name: &str, chain| _ = contents.chains.insert(name.to_owned(), chain);
     let loopback = Loopback::of(node);
 
@@ -111,8 +111,7 @@ pub(super) fn lay_out(node: &Node, features: Features, contents: &mut Contents) 
         .hints
         .then_some(clear_hint)
         .into_iter()
-        .chain([translated.clone()])
-        .chain(counting.clone());
+        .chain([translated.clone()]);
     let incoming = incoming.chain(loopback.map(Loopback::disguise_reply));
     add(
         "after-nat-prerouting",
@@ -120,13 +119,12 @@ pub(super) fn lay_out(node: &Node, features: Features, contents: &mut Contents) 
     );
     let outgoing = [translated]
         .into_iter()
-        .chain(counting)
         .chain(loopback.map(Loopback::restore_request));
     add(
         "after-nat-output",
         Chain::filter(Hook::Output, AFTER_DNAT, outgoing.collect()),
     );
-    add(TRANSLATED, Chain::of(after_translation(node)));
+    add(TRANSLATED, Chain::of(after_translation(node, sampling)));
 
     for (name, chain) in loopback.into_iter().flat_map(Loopback::chains) {
         add(name, chain);
@@ -249,8 +247,8 @@ fn is_hairpin(family: Family) -> Rule {
 }
 
 /// For the first packet of a flow that anybody's rule has translated.
-fn after_translation(node: &Node) -> Vec<Rule> {
-    let unmark = Rule::new().change_mark(node.service_mark(), 0);
+fn after_translation(node: &Node, sampling: Option<Rule>) -> Vec<Rule> {
+    let unmark = sampling.unwrap_or_else(|| Rule::new().change_mark(node.service_mark(), 0));
     let hairpins = FAMILIES.map(|family| is_hairpin(family).change_mark(0, node.masquerade_mark));
     [unmark].into_iter().chain(hairpins).collect()
 }

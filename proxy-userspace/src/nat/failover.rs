@@ -1,27 +1,37 @@
-//! The table's part in failover: it counts each backend's new flows and first replies, and it
-//! passes a backend over only under a lease. A node with no such Service has none of this.
+//! The table's part in failover: it samples each backend's new flows, and it passes a backend over
+//! only under a lease. No packet of another Service's meets one rule more for that.
 
-use std::{collections::HashMap, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
 
 use anyhow::Result;
-use proxy_common::{
-    net::{Family, L4Addr, Protocol},
-    service::EndpointState,
-};
+use proxy_common::net::{Family, L4Addr, Protocol, Tuple};
 
 use super::{
-    layout::{Part, Shared},
-    names::{self, FAMILIES, TABLE},
+    layout::{Node, Part},
+    names::{self, FAMILIES, Scope, TABLE},
 };
-use crate::{
-    linux::nftables::{
-        Chain, Contents, Datatype, Field, Rule, Set, Table, Transaction, Value, Verdict, status,
-    },
-    model::route::ServicePort,
+use crate::linux::nftables::{
+    Chain, Contents, Datatype, Field, Rule, Set, Table, Transaction, Value, Verdict, status,
 };
 
-const COUNTING: &str = "failover";
-const WATCHED: &str = "watched";
+const SAMPLING: &str = "failover";
+const SAMPLED: &str = "failover-sampled";
+const SAMPLES: &str = "samples";
+/// Of one backend's flows by one frontend address, so many a second are samples.
+const RATE: u64 = 20;
+/// So many more may be, of clients that have had none for a while. So one client's flood of
+/// unanswered flows cannot hide that the others get answers.
+const RATE_OF_NEWCOMERS: u64 = 10;
+const NEWCOMER_AFTER: Duration = Duration::from_millis(400);
+const SAMPLES_LAST: Duration = Duration::from_secs(1);
+const BACKEND: [Field; 3] = [Field::Destination, Field::Protocol, Field::DestinationPort];
+const SOURCE_PORT: Field = Field::Transport {
+    offset: 0,
+    length: 2,
+};
 pub(super) const LEASE: &str = "failover-lease";
 /// A dead agent's verdicts lapse after this.
 const LEASE_LASTS: Duration = Duration::from_secs(10);
@@ -46,18 +56,22 @@ impl Traffic {
         }
     }
 
-    /// Goes on with a rule so that it counts this traffic of the watched backends.
-    pub fn count(self, rule: Rule, family: Family) -> Rule {
-        let source_port = Field::Transport {
-            offset: 0,
-            length: 2,
-        };
-        let key = match self {
-            Self::Asked => [Field::Destination, Field::Protocol, Field::DestinationPort],
-            Self::Heard => [Field::Source, Field::Protocol, source_port],
-        };
-        rule.is_in(&key, &set(WATCHED, family))
-            .count_by(&key, &self.set(family), COUNTS_LAST)
+    fn add_set(self, family: Family, contents: &mut Contents) {
+        let set = Set::dynamic(&Scope::of_sockets(family).types());
+        contents.sets.insert(self.set(family), set);
+    }
+
+    /// The fields that name the backend.
+    fn key(self) -> [Field; 3] {
+        match self {
+            Self::Asked => BACKEND,
+            Self::Heard => [Field::Source, Field::Protocol, SOURCE_PORT],
+        }
+    }
+
+    /// Goes on with a rule so that it counts this traffic.
+    fn count(self, rule: Rule, family: Family) -> Rule {
+        rule.count_by(&self.key(), &self.set(family), COUNTS_LAST)
     }
 
     pub fn read(self, table: &mut Table) -> Result<Counts> {
@@ -75,61 +89,118 @@ fn set(stem: &str, family: Family) -> String {
     format!("{stem}{}", family as u8)
 }
 
-/// What [`Traffic::count`] needs.
-pub fn add_sets(contents: &mut Contents) {
+/// The tuples, as dialled, of the last second's samples. [`Traffic::Asked`] counts them by backend.
+pub fn samples(table: &mut Table) -> Result<HashSet<Tuple>> {
+    let mut tuples = HashSet::new();
     for family in FAMILIES {
-        let key = [
-            Datatype::address(family),
-            Datatype::Protocol,
-            Datatype::Port,
-        ];
-        contents.sets.extend([
-            (set(WATCHED, family), Set::of(&key)),
-            (Traffic::Asked.set(family), Set::dynamic(&key)),
-            (Traffic::Heard.set(family), Set::dynamic(&key)),
-        ]);
+        table.each_count(&set(SAMPLES, family), |key, _| {
+            tuples.extend(names::tuple_of(key));
+        })?;
     }
+    Ok(tuples)
 }
 
-pub fn add_watched(backend: &L4Addr, contents: &mut Contents) {
-    let scope = names::Scope::of(backend);
-    contents.add_element(
-        &set(WATCHED, scope.family),
-        &scope.key(backend),
-        Value::None,
-    );
+/// When a frontend's flows are sampled. The backend is known only after DNAT, which ends the NAT
+/// chain. So the packet keeps the Service mark until then, where all others have lost it.
+#[derive(Clone, Copy)]
+pub(super) enum Sampling {
+    AfterDnat,
+    /// The backends share one backend's samples. It is for flows that may have no DNAT.
+    AtOnce,
 }
 
-/// Returns the rule that leads there, for the chains that follow DNAT. It stops at the first test
-/// for all but a flow's first packets.
-pub(super) fn lay_out(contents: &mut Contents) -> Rule {
-    add_sets(contents);
-    let rules = FAMILIES.into_iter().flat_map(|family| {
-        let unanswered = Rule::of(family).has_bits(Field::Status, status::SEEN_REPLY, 0);
-        let reply = Rule::of(family).is(Field::Direction, &[1]);
-        [
-            Traffic::Asked.count(unanswered, family),
-            Traffic::Heard.count(reply, family),
-        ]
-    });
-    contents
-        .chains
-        .insert(COUNTING.to_owned(), Chain::of(rules.collect()));
-    Rule::new()
-        .has_bits(Field::Status, status::DNAT | status::ASSURED, status::DNAT)
-        .then(Verdict::Jump(COUNTING))
-}
-
-pub(super) fn watch(service: &ServicePort, part: &mut Part<'_>) {
-    if !service.fails_over {
-        return;
-    }
-    part.share(Shared::Failover);
-    for (backend, member) in &service.endpoints {
-        if member.belongs_in(EndpointState::IN_ANY_SET) && part.share(Shared::Watched(*backend)) {
-            add_watched(backend, &mut part.contents);
+impl Sampling {
+    /// For the name of a chain that begins with the [rules](Self::rules).
+    pub fn suffix(self) -> &'static str {
+        match self {
+            Self::AfterDnat => "/sampled",
+            Self::AtOnce => "/sampled-at-once",
         }
     }
+
+    pub fn rules(self, node: &Node) -> Vec<Rule> {
+        let (mark, sample) = (node.service_mark(), Verdict::Jump(SAMPLING));
+        // DNAT routes the host's packet anew, and a routing rule may ask for its exact mark.
+        let of_host = Rule::new().is(Field::InputDevice, &[0; 4]);
+        match self {
+            Self::AfterDnat => vec![
+                Rule::new().change_mark(0, mark),
+                of_host.has_any_bit(Field::Mark, !mark).then(sample),
+            ],
+            Self::AtOnce => vec![Rule::new().then(sample)],
+        }
+    }
+}
+
+/// Returns the rule that leads there. It takes the place of the one that clears the Service mark.
+pub(super) fn lay_out(node: &Node, contents: &mut Contents) -> Rule {
+    let mut sampling = vec![Rule::new().change_mark(node.service_mark(), 0)];
+    let mut sampled = Vec::new();
+    for family in FAMILIES {
+        let (address, socket) = (Datatype::address(family), Scope::of_sockets(family).types());
+        let mut add_set = |stem, first: &[Datatype]| {
+            let (name, key) = (set(stem, family), [first, &socket].concat());
+            contents.sets.insert(name.clone(), Set::dynamic(&key));
+            name
+        };
+        let [by_frontend, by_client] =
+            [Field::OriginalDestination, Field::Source].map(|it| [&[it], &BACKEND[..]].concat());
+        let paces = add_set("sample-paces", &[address]);
+        let newcomers = add_set("newcomer-paces", &[]);
+        let clients = add_set("sampled-clients", &[address]);
+        let choices = [
+            Rule::of(family).limit_by(&by_frontend, &paces, COUNTS_LAST, RATE),
+            Rule::of(family)
+                .is_not_in(&by_client, &clients)
+                .limit_by(&BACKEND, &newcomers, COUNTS_LAST, RATE_OF_NEWCOMERS)
+                .update(&by_client, &clients, NEWCOMER_AFTER),
+        ];
+        sampling.extend(choices.map(|rule| rule.then(Verdict::Goto(SAMPLED))));
+
+        let samples = add_set(SAMPLES, &[address, Datatype::Port]);
+        let dialled = [
+            Field::OriginalSource,
+            SOURCE_PORT,
+            Field::OriginalDestination,
+            Field::Protocol,
+            Field::OriginalDestinationPort,
+        ];
+        // `nft` knows the port's type only once it knows the protocol.
+        sampled.extend([Protocol::TCP, Protocol::UDP].map(|protocol| {
+            let rule = Rule::of(family).protocol(protocol);
+            Traffic::Asked.count(rule.update(&dialled, &samples, SAMPLES_LAST), family)
+        }));
+        Traffic::Asked.add_set(family, contents);
+    }
+    let chains = [(SAMPLING, sampling), (SAMPLED, sampled)];
+    (contents.chains).extend(chains.map(|(name, rules)| (name.to_owned(), Chain::of(rules))));
+    Rule::new()
+        .has_any_bit(Field::Mark, node.service_mark())
+        .then(Verdict::Jump(SAMPLING))
+}
+
+/// Rules that count both kinds of traffic of these backends, in every packet. They are for a table
+/// that lasts a few seconds.
+pub fn watching(backends: &HashSet<L4Addr>, contents: &mut Contents) -> Vec<Rule> {
+    for backend in backends {
+        let scope = Scope::of(backend);
+        let watched = set("watched", scope.family);
+        contents.add_element(&watched, &scope.key(backend), Value::None);
+    }
+    let mut rules = Vec::new();
+    for family in FAMILIES {
+        let (watched, key) = (set("watched", family), Scope::of_sockets(family).types());
+        let is_translated = Rule::of(family).has_any_bit(Field::Status, status::DNAT);
+        for (traffic, rule) in [
+            (Traffic::Asked, is_translated),
+            (Traffic::Heard, Rule::of(family)),
+        ] {
+            traffic.add_set(family, contents);
+            rules.push(traffic.count(rule.is_in(&traffic.key(), &watched), family));
+        }
+        contents.sets.insert(watched, Set::of(&key));
+    }
+    rules
 }
 
 pub(super) fn unless_leased(fallback: &str, part: &mut Part<'_>) -> Rule {

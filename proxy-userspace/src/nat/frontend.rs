@@ -16,7 +16,8 @@ use proxy_common::{
 };
 
 use super::{
-    base, failover,
+    base,
+    failover::Sampling,
     layout::{Node, Part, Shared},
     names::{self, Addresses, Scope},
 };
@@ -51,7 +52,9 @@ pub(super) fn lay_out(socket: &L4Addr, route: &Route, node: &Node, part: &mut Pa
         part.share(Shared::Hints);
     }
     frontend.add_hairpins(part);
-    failover::watch(&route.port, part);
+    if route.port.fails_over {
+        part.share(Shared::Failover);
+    }
     if frontend.returns_directly() {
         frontend.add_direct_return(part);
     }
@@ -81,6 +84,15 @@ impl Frontend<'_> {
             .frontend
             .outside
             .contains(ClientPolicy::DIRECT_RETURN)
+    }
+
+    /// Whether a flow may go to the very socket that it was dialled to, and so stay untranslated.
+    fn may_be_own_backend(&self) -> bool {
+        self.route.port.endpoints.iter().any(|(backend, state)| {
+            let may_be_here = state.intersects(State::ON_THIS_NODE | State::ON_UNKNOWN_NODE);
+            backend == self.socket
+                || self.scope.is_node_port && backend.port == self.socket.port && may_be_here
+        })
     }
 
     fn keeps_state(&self) -> bool {
@@ -174,6 +186,13 @@ impl Frontend<'_> {
                 ..pick.clone()
             }
         });
+        let sampling = self.route.port.fails_over.then(|| {
+            if self.may_be_own_backend() {
+                Sampling::AtOnce
+            } else {
+                Sampling::AfterDnat
+            }
+        });
         let name = if self.has_own_chains() {
             self.own_name("clients")
         } else {
@@ -190,11 +209,12 @@ impl Frontend<'_> {
                 ""
             };
             format!(
-                "{}/{}/{}/{}{direct}",
+                "{}/{}/{}/{}{direct}{}",
                 self.scope.name("clients"),
                 word(&pods),
                 word(&host),
-                word(&outside)
+                word(&outside),
+                sampling.map_or("", Sampling::suffix)
             )
         };
         part.chain(&name, || {
@@ -204,13 +224,14 @@ impl Frontend<'_> {
                 } else {
                     rule
                 };
+                let keeps_mark = it.is_served && sampling.is_some();
                 rule.change_mark(
-                    self.node.service_mark(),
+                    u32::from(!keeps_mark) * self.node.service_mark(),
                     u32::from(it.is_masqueraded) * self.node.masquerade_mark,
                 )
             };
             let send = |rule, it: &Target| mark(rule, it).then(Verdict::Goto(&it.chain));
-            let mut rules = Vec::new();
+            let mut rules = sampling.map_or_else(Vec::new, |it| it.rules(self.node));
             if self.returns_directly() {
                 let relayed =
                     self.rule()

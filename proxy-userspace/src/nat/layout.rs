@@ -98,9 +98,8 @@ pub(super) enum Shared {
     Hints,
     /// The rules for direct server return.
     DirectReturn,
-    /// The rules that count for failover, and a backend that they count for.
+    /// The rules that sample flows for failover.
     Failover,
-    Watched(L4Addr),
 }
 
 #[derive(Default)]

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use proxy_common::net::{Address, Family, L4Addr, Protocol};
+use proxy_common::net::{Address, Family, L4Addr, Protocol, Tuple};
 
 use crate::linux::nftables::{Datatype, Field};
 
@@ -70,6 +70,14 @@ impl Scope {
                 is_node_port,
             })
         })
+    }
+
+    /// The one whose keys have an address.
+    pub fn of_sockets(family: Family) -> Self {
+        Self {
+            family,
+            is_node_port: false,
+        }
     }
 
     pub fn of(frontend: &L4Addr) -> Self {
@@ -140,10 +148,23 @@ impl Scope {
 /// Reads a key that has an address, and then a protocol and a port in four bytes each.
 pub fn socket_of(key: &[u8]) -> Option<L4Addr> {
     let (address, &[number, _, _, _, high, low, _, _]) = key.split_last_chunk()?;
-    let v4 = <[u8; 4]>::try_from(address).map(IpAddr::from);
-    let ip = v4.or_else(|_| <[u8; 16]>::try_from(address).map(IpAddr::from));
     let port = u16::from_be_bytes([high, low]);
-    Some(L4Addr::new(ip.ok()?.into(), port, Protocol { number }))
+    Some(L4Addr::new(address_of(address)?, port, Protocol { number }))
+}
+
+/// Reads a key that has a source's address and port, and then a [socket](socket_of).
+pub fn tuple_of(key: &[u8]) -> Option<Tuple> {
+    let (address, rest) = key.split_at_checked(key.len().checked_sub(12)? / 2)?;
+    let (&[high, low, _, _], destination) = rest.split_first_chunk()?;
+    let (to, port) = (socket_of(destination)?, u16::from_be_bytes([high, low]));
+    let from = L4Addr::new(address_of(address)?, port, to.protocol);
+    Some(Tuple::new(from, to))
+}
+
+fn address_of(octets: &[u8]) -> Option<Address> {
+    let v4 = <[u8; 4]>::try_from(octets).map(IpAddr::from);
+    let ip = v4.or_else(|_| <[u8; 16]>::try_from(octets).map(IpAddr::from));
+    Some(ip.ok()?.into())
 }
 
 pub fn octets(address: &Address) -> &[u8] {

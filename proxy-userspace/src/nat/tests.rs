@@ -155,6 +155,30 @@ fn one_backend_less_of_hundreds_changes_few_elements() {
 }
 
 #[test]
+fn failover_puts_no_rule_in_the_way_of_other_services() {
+    let table = |fails_over| {
+        let serving = [EndpointState::IN_CLUSTER_SET.bits(); 3];
+        let [plain, mut other] = [(); 2].map(|()| route(&serving, [0; 3], 0, Algorithm::RANDOM));
+        Arc::get_mut(&mut other.port).unwrap().fails_over = fails_over;
+        let routes = [(80, plain), (81, other)];
+        let mut layout = Layout::default();
+        layout.replace(
+            &routes.map(|(port, it)| (socket([10, 96, 0, 1], port), Some(it))),
+            node(),
+        );
+        layout.whole().chains
+    };
+    let (without, mut with) = (table(false), table(true));
+    for (name, chain) in without {
+        let other = with.remove(&name).unwrap();
+        // There, a test of the mark takes the place of its clearing.
+        let same_from = usize::from(name == "translated");
+        assert_eq!(other.rules[same_from..], chain.rules[same_from..], "{name}");
+    }
+    assert!(!with.is_empty() && with.values().all(|it| it.base.is_none()));
+}
+
+#[test]
 fn port_that_the_kernel_refuses_holds_up_no_other() {
     // SAFETY: It takes no address, and moves only this test's thread.
     let outcome = unsafe { nix::libc::unshare(nix::libc::CLONE_NEWNET) };

@@ -20,8 +20,11 @@ struct Options {
     #[arg(long, default_value_t = 40, value_parser = clap::value_parser!(u32).range(1..=600))]
     grace: u32,
     /// Rounds for what failover costs a healthy Service
-    #[arg(long, default_value_t = 40, value_parser = clap::value_parser!(u32).range(1..=1000))]
+    #[arg(long, default_value_t = 300, value_parser = clap::value_parser!(u32).range(1..=5000))]
     rounds: u32,
+    /// Measure only that cost
+    #[arg(long)]
+    only_cost: bool,
 }
 
 fn main() -> ExitCode {
@@ -30,6 +33,14 @@ fn main() -> ExitCode {
 }
 
 fn measure(options: &Options) -> Result<()> {
+    if !options.only_cost {
+        println!("{}\n", outages(options.grace)?);
+    }
+    println!("{}", cost::measure(options.rounds)?);
+    Ok(())
+}
+
+fn outages(grace: u32) -> Result<Table> {
     let mut table = Table::new();
     let headings = [
         "Proxy",
@@ -44,7 +55,7 @@ fn measure(options: &Options) -> Result<()> {
         ("kube-proxy, iptables", Proxy::IPTABLES),
         ("kube-proxy, nftables", Proxy::NFTABLES),
     ] {
-        for (protocol, requests) in Protocol::BOTH.iter().zip(outage(proxy, options.grace)?) {
+        for (protocol, requests) in Protocol::BOTH.iter().zip(outage(proxy, grace)?) {
             let failures = requests
                 .iter()
                 .filter(|(_, by)| by.is_none())
@@ -62,9 +73,7 @@ fn measure(options: &Options) -> Result<()> {
             ]);
         }
     }
-    println!("{table}\n");
-    println!("{}", cost::measure(options.rounds)?);
-    Ok(())
+    Ok(table)
 }
 
 /// A pod's requests in each protocol, from the moment at which one of two backends is lost.

@@ -1,5 +1,8 @@
 //! A backend that stops answering is passed over, and no other is.
 
+mod direct_return;
+mod harm;
+
 use std::{
     net::SocketAddr,
     thread,
@@ -8,11 +11,9 @@ use std::{
 
 use anyhow::{Context as _, Result, ensure};
 use lab::{
-    Family, Frontend, Lab, Machine, Outcome, Pod, Protocol, Scenario, Service, Shape, Stream,
-    eventually, within,
+    Connection, Frontend, Lab, Machine, Network, Outcome, Pod, Protocol, Scenario, Service, Shape,
+    Stream, eventually, within,
 };
-use nix::sys::socket::{setsockopt, sockopt};
-use socket2::{Domain, Socket, Type};
 
 use super::weights::rules_are_sound;
 use crate::{cli::commands::shell, operator::scrape};
@@ -20,14 +21,9 @@ use crate::{cli::commands::shell, operator::scrape};
 const AMPLE: Duration = Duration::from_secs(40);
 
 pub fn scenarios() -> Vec<Scenario> {
-    let everyday = |it: Scenario| {
-        it.only(Shape::is_each_fast_path)
-            .everyday_on(Shape::is_default)
-    };
-    let long = |it: Scenario| it.only(Shape::is_each_fast_path).in_one_family().long();
-    vec![
-        everyday(Scenario::new(dead_backend_is_passed_over_until_it_answers)),
-        everyday(Scenario::new(unanswered_flows_alone_take_no_backend_away)),
+    let own = vec![
+        everyday(Scenario::new(dead_backend_is_passed_over_until_it_answers))
+            .only(Shape::is_sluice),
         everyday(Scenario::new(
             only_a_dead_departed_backends_connections_are_reset,
         )),
@@ -35,7 +31,21 @@ pub fn scenarios() -> Vec<Scenario> {
         long(Scenario::new(dead_agent_leaves_nobody_passed_over)),
         long(Scenario::new(barred_node_judges_by_the_other_backends)),
         long(Scenario::new(sticky_client_moves_once)),
-    ]
+        long(Scenario::new(flag_gives_failover_and_a_lost_route_counts)),
+    ];
+    [own, direct_return::scenarios(), harm::scenarios()].concat()
+}
+
+fn is_each_path(shape: Shape) -> bool {
+    shape.is_sluice() && shape.network == Network::Routed
+}
+
+fn everyday(scenario: Scenario) -> Scenario {
+    scenario.only(is_each_path).everyday_on(Shape::is_default)
+}
+
+fn long(scenario: Scenario) -> Scenario {
+    scenario.only(is_each_path).in_one_family().long()
 }
 
 /// A client and a backend on the first node, and on the second the backend that will die.
@@ -63,9 +73,23 @@ fn causes(lab: &Lab, service: &Service) -> Result<Vec<String>> {
         .collect())
 }
 
+/// Has a pod ignore the first node, as a NetworkPolicy may, and these other machines.
+fn bar_node(lab: &Lab, pod: &Machine, others: &[&Machine]) -> Result<()> {
+    let barred = others.iter().copied().chain([&**lab.node(0)]);
+    let addresses: Vec<_> = barred
+        .map(|it| it.address(lab.family).to_string())
+        .collect();
+    let ip = lab.family.pick("ip", "ip6");
+    pod.ignore(&format!("{ip} saddr {{ {} }}", addresses.join(", ")))
+}
+
 impl<'a> Stage<'a> {
     fn new(lab: &'a Lab) -> Result<Self> {
-        let (living, victim) = (lab.add_pod("living", 0)?, lab.add_pod("victim", 1)?);
+        Self::with_victim(lab, lab.add_pod("victim", 1)?)
+    }
+
+    fn with_victim(lab: &'a Lab, victim: Pod) -> Result<Self> {
+        let living = lab.add_pod("living", 0)?;
         let web = lab.publish(with_failover(lab, "web", &[&living, &victim]))?;
         Ok(Self {
             lab,
@@ -87,18 +111,49 @@ impl<'a> Stage<'a> {
         ]
     }
 
-    /// Uses the victim, and waits until the node has probed it for each protocol.
-    fn warm_up(&self) -> Result<()> {
+    /// Waits until the victim has answered the node's probe for each protocol.
+    fn await_probes(&self) -> Result<()> {
         let victim = self.victim.address(self.lab.family);
-        for (probes, protocol) in (1..).zip(Protocol::BOTH) {
-            eventually("the node has probed the backend", || {
-                self.client.ask(protocol, self.web.cluster_ip())?;
-                let list = format!("conntrack -L -p tcp --orig-dst {victim}");
-                ensure!(self.lab.node(0).run(&list)?.matches("ASSURED").count() >= probes);
-                Ok(())
-            })?;
-        }
-        Ok(())
+        eventually("the node has probed the backend", || {
+            let list = format!("conntrack -L -p tcp --orig-dst {victim}");
+            ensure!(self.lab.node(0).run(&list)?.matches("ASSURED").count() >= 2);
+            Ok(())
+        })
+    }
+
+    fn connect_to_victim(&self, (client, to): (&Machine, SocketAddr)) -> Result<Connection> {
+        eventually("a connection reaches the victim", || {
+            let mut connection = client.connect(to)?;
+            connection.ask()?.answered_by(&self.victim)?;
+            Ok(connection)
+        })
+    }
+
+    /// Fails unless 98% of a client's new flows succeed from the third second on.
+    fn recovers_in_time(&self, (client, to): (&Machine, SocketAddr), seconds: u32) -> Result<()> {
+        thread::scope(|scope| {
+            let streams = Protocol::BOTH.map(|protocol| {
+                let stream = Stream {
+                    to,
+                    ..self.stream(protocol, seconds * 100)
+                };
+                (protocol, scope.spawn(move || client.stream(stream)))
+            });
+            for (protocol, stream) in streams {
+                let requests = stream.join().expect("a stream never panics")?;
+                ensure!(
+                    requests.iter().any(|(_, by)| by.is_none()),
+                    "none met the victim"
+                );
+                let late = requests.iter().filter(|(began, _)| began.as_secs() >= 2);
+                let failed: Vec<_> = late.clone().filter(|(_, by)| by.is_none()).collect();
+                ensure!(
+                    failed.len() * 50 <= late.count(),
+                    "{protocol} from {client}: {failed:?}"
+                );
+            }
+            Ok(())
+        })
     }
 
     fn stream(&self, protocol: Protocol, requests: u32) -> Stream {
@@ -145,14 +200,8 @@ impl<'a> Stage<'a> {
 
 fn dead_backend_is_passed_over_until_it_answers(lab: &Lab) -> Result<()> {
     let it = Stage::new(lab)?;
-    it.warm_up()?;
-    let mut held = eventually("a connection reaches the victim", || {
-        let mut connection = it.client.connect(it.web.cluster_ip())?;
-        connection
-            .ask()?
-            .answered_by(&it.victim)
-            .map(|_| connection)
-    })?;
+    it.await_probes()?;
+    let mut held = it.connect_to_victim(it.clients()[0])?;
     it.victim.ignore("tcp flags syn")?;
     // About half of these meet it first.
     let connects = it.client.stream(Stream {
@@ -201,90 +250,14 @@ fn dead_backend_is_passed_over_until_it_answers(lab: &Lab) -> Result<()> {
     it.await_return(AMPLE)
 }
 
-/// Sends SYNs in the name of addresses that nobody in the lab has.
-fn forge_syns(lab: &Lab, to: SocketAddr) -> Result<()> {
-    lab.outside_client.enter(|| {
-        for host in 1..20 {
-            let source = match lab.family {
-                Family::V4 => SocketAddr::from(([100, 64, 7, host], 0)),
-                Family::V6 => SocketAddr::from(([0xfd99, 0, 0, 0, 0, 0, 7, host.into()], 0)),
-            };
-            let socket = Socket::new(Domain::for_address(to), Type::STREAM.nonblocking(), None)?;
-            setsockopt(&socket, sockopt::IpTransparent, &true)?;
-            socket.bind(&source.into())?;
-            let error = socket
-                .connect(&to.into())
-                .err()
-                .and_then(|it| it.raw_os_error());
-            ensure!(error == Some(nix::libc::EINPROGRESS), "{error:?}");
-        }
-        Ok(())
-    })
-}
-
-fn unanswered_flows_alone_take_no_backend_away(lab: &Lab) -> Result<()> {
-    let it = Stage::new(lab)?;
-    let (mute, closed, idle) = (
-        lab.add_pod("mute", 1)?,
-        lab.add_pod("closed", 1)?,
-        lab.add_pod("idle", 0)?,
-    );
-    let (ip, client) = (lab.family.pick("ip", "ip6"), it.client.address(lab.family));
-    // One never answers UDP. The others bar this client, and one of them bars the node too.
-    mute.ignore("meta l4proto udp")?;
-    idle.ignore(&format!("{ip} saddr {client}"))?;
-    closed.fall_silent()?;
-    let one_way = lab.publish(with_failover(lab, "one-way", &[&it.living, &mute]))?;
-    let barred = lab.publish(with_failover(lab, "barred", &[&idle, &closed]))?;
-    let ask = || {
-        let glance = |protocol, service: &Service| Stream {
-            to: service.cluster_ip(),
-            interval: Duration::ZERO,
-            patience: Duration::from_millis(20),
-            ..it.stream(protocol, 8)
-        };
-        it.client.stream(glance(Protocol::Udp, &one_way))?;
-        it.client.stream(glance(Protocol::Tcp, &barred))?;
-        forge_syns(lab, one_way.at(Frontend::LoadBalancer))
-    };
-    let logged = lab.node(0).agent.log().len();
-    (0..4).try_for_each(|_| ask())?;
-    // A backend that dies after all that began shows when the agent has had time to judge.
-    it.warm_up()?;
-    it.victim.fall_silent()?;
-    let log = within(AMPLE, "the dead backend is passed over", || {
-        ask()?;
-        it.client.udp(lab.family)?.send(it.web.cluster_ip())?;
-        let log = lab.node(0).agent.log().split_off(logged);
-        ensure!(log.contains("passing over"));
-        Ok(log)
-    })?;
-    let mut verdicts = log.lines().filter(|line| line.contains("passing over"));
-    ensure!(verdicts.all(|line| line.contains("default/web:")), "{log}");
-    Ok(())
-}
-
 fn only_a_dead_departed_backends_connections_are_reset(lab: &Lab) -> Result<()> {
     let (it, draining) = (Stage::new(lab)?, lab.add_pod("draining", 1)?);
-    it.warm_up()?;
+    it.await_probes()?;
     // Its probe fails too, so only its answers tell it from a dead one.
-    let (ip, node) = (
-        lab.family.pick("ip", "ip6"),
-        lab.node(0).address(lab.family),
-    );
-    draining.ignore(&format!("{ip} saddr {node}"))?;
+    bar_node(lab, &draining, &[])?;
     let other = lab.publish(with_failover(lab, "other", &[&draining]))?;
     let mut drains = it.client.connect(other.cluster_ip())?;
-    let reach_victim = |(client, to): (&Machine, _)| {
-        eventually("a connection reaches the victim", || {
-            let mut connection = client.connect(to)?;
-            connection
-                .ask()?
-                .answered_by(&it.victim)
-                .map(|_| connection)
-        })
-    };
-    let doomed = it.clients().map(reach_victim);
+    let doomed = it.clients().map(|client| it.connect_to_victim(client));
     it.victim.fall_silent()?;
     for connection in doomed.iter().flatten() {
         connection.send("who")?;
@@ -309,33 +282,14 @@ fn only_a_dead_departed_backends_connections_are_reset(lab: &Lab) -> Result<()> 
 
 fn failover_meets_its_deadlines(lab: &Lab) -> Result<()> {
     let it = Stage::new(lab)?;
-    it.warm_up()?;
-    it.victim.fall_silent()?;
-    thread::scope(|scope| {
-        let streams = it.clients().map(|(client, to)| {
-            Protocol::BOTH.map(|protocol| {
-                let interval = Duration::from_millis(50);
-                let stream = Stream {
-                    to,
-                    interval,
-                    ..it.stream(protocol, 240)
-                };
-                scope.spawn(move || client.stream(stream))
-            })
-        });
-        for stream in streams.into_iter().flatten() {
-            let requests = stream.join().expect("a stream never panics")?;
-            let late: Vec<_> = requests
-                .iter()
-                .filter(|(began, _)| began.as_secs() >= 2)
-                .collect();
-            let failed: Vec<_> = late.iter().filter(|(_, by)| by.is_none()).collect();
-            ensure!(failed.len() * 50 <= late.len(), "these failed: {failed:?}");
-        }
-        Ok(())
-    })?;
-    it.victim.answer_again()?;
-    it.await_return(Duration::from_secs(10))?;
+    it.await_probes()?;
+    // The first outage precedes all use, and lasts until the probes are at their rarest.
+    for (client, seconds) in it.clients().into_iter().zip([12, 4, 4]) {
+        it.victim.fall_silent()?;
+        it.recovers_in_time(client, seconds)?;
+        it.victim.answer_again()?;
+        it.await_return(Duration::from_secs(10))?;
+    }
 
     let mut connection = eventually("a connection reaches the victim", || {
         let mut connection = it.client.connect(it.web.cluster_ip())?;
@@ -356,7 +310,7 @@ fn failover_meets_its_deadlines(lab: &Lab) -> Result<()> {
 fn dead_agent_leaves_nobody_passed_over(lab: &Lab) -> Result<()> {
     let mut it = Stage::new(lab)?;
     it.web = lab.publish(it.web.annotated("sluice/algorithm", "maglev"))?;
-    it.warm_up()?;
+    it.await_probes()?;
     it.victim.fall_silent()?;
     it.await_verdicts("probe_unanswered")?;
     lab.node(0).agent.kill()?;
@@ -367,15 +321,14 @@ fn dead_agent_leaves_nobody_passed_over(lab: &Lab) -> Result<()> {
 }
 
 fn barred_node_judges_by_the_other_backends(lab: &Lab) -> Result<()> {
-    let it = Stage::new(lab)?;
+    let victim = lab.add_pod("victim", 1)?;
+    bar_node(lab, &victim, &[])?;
+    let it = Stage::with_victim(lab, victim)?;
+    it.client.spread(Protocol::Udp, it.web.cluster_ip(), 30)?;
     it.victim.fall_silent()?;
     it.await_verdicts("only_others_answer")?;
     it.victim.answer_again()?;
-    let (ip, node) = (
-        lab.family.pick("ip", "ip6"),
-        lab.node(0).address(lab.family),
-    );
-    it.victim.ignore(&format!("{ip} saddr {node}"))?;
+    bar_node(lab, &it.victim, &[])?;
     within(AMPLE, "the victim gets flows again", || {
         it.client
             .dial(Protocol::Tcp, it.web.cluster_ip())?
@@ -388,7 +341,8 @@ fn sticky_client_moves_once(lab: &Lab) -> Result<()> {
     let mut it = Stage::new(lab)?;
     let sticky = it.web.with("sessionAffinity", "ClientIP");
     it.web = lab.publish(sticky.backends(&[&it.victim]))?;
-    it.warm_up()?;
+    it.await_probes()?;
+    it.client.reaches(it.web.cluster_ip(), &it.victim)?;
     it.web = lab.publish(it.web.backends(&[&it.living, &it.victim]))?;
     it.client.reaches(it.web.cluster_ip(), &it.victim)?;
     it.victim.fall_silent()?;
@@ -401,4 +355,28 @@ fn sticky_client_moves_once(lab: &Lab) -> Result<()> {
         lab.settle()
     })?;
     (0..20).try_for_each(|_| it.client.reaches(it.web.cluster_ip(), &it.living))
+}
+
+/// No flow to the victim gets as far as conntrack's table.
+fn flag_gives_failover_and_a_lost_route_counts(lab: &Lab) -> Result<()> {
+    let (node, victim) = (lab.node(0), lab.add_pod("victim", 1)?);
+    node.agent.stop()?;
+    node.agent.start_with(&["--failover"])?;
+    let living = lab.add_pod("living", 0)?;
+    let web = lab.publish(lab.service("web").backends(&[&living, &victim]))?;
+    let client = lab.add_pod("client", 0)?;
+    let it = Stage {
+        lab,
+        client,
+        living,
+        victim,
+        web,
+    };
+    it.await_probes()?;
+    let route = format!("unreachable {}", it.victim.address(lab.family));
+    node.ip(&format!("route add {route}"))?;
+    it.await_verdicts("probe_unanswered")?;
+    (0..25).try_for_each(|_| it.client.reaches(it.web.cluster_ip(), &it.living))?;
+    node.ip(&format!("route delete {route}"))?;
+    node.agent.stop().map(drop)
 }

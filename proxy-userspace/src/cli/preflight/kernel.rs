@@ -93,7 +93,7 @@ pub fn nftables() -> Result<Findings> {
     let rule = Rule::of(Family::V4)
         .protocol(Protocol::TCP)
         .is(pick, &[0; 4])
-        .update(&[Field::Source], NAME, Duration::from_secs(1))
+        .limit_by(&[Field::Source], NAME, Duration::from_secs(1), 1)
         .dnat([192, 0, 2, 1].into(), 80);
     contents
         .sets
@@ -103,7 +103,7 @@ pub fn nftables() -> Result<Findings> {
         .insert(NAME.to_owned(), Chain::nat(Hook::Output, 0, vec![rule]));
     Table::rehearse("sluice-preflight", &contents).context(
         "Sluice needs nf_tables for the inet family, with nft_chain_nat, nft_nat, nft_masq, nft_ct, \
-         nft_numgen, nft_reject_inet, nft_log and nfnetlink_log",
+         nft_numgen, nft_limit, nft_reject_inet, nft_log and nfnetlink_log",
     )?;
     Ok(warnings_or("the kernel accepts Sluice's rules", []))
 }

@@ -247,6 +247,20 @@ impl Rule {
         })
     }
 
+    /// The same, and ends the rule for all but so many packets a second of each key.
+    pub fn limit_by(self, key: &[Field], set: &str, timeout: Duration, rate: u64) -> Self {
+        const BURST: u32 = 5;
+        self.update_with(key, set, timeout, |data| {
+            data.nest(7, |limit| {
+                limit.text(1, "limit").nest(2, |it| {
+                    it.put(1, rate.to_be_bytes())
+                        .put(2, 1_u64.to_be_bytes())
+                        .be32(3, BURST);
+                });
+            });
+        })
+    }
+
     fn update_with(
         self,
         key: &[Field],
