@@ -23,11 +23,11 @@ const OPTIMISED_LAB: [&str; 2] = [
 ];
 
 pub fn setup(for_tests: bool) -> Result<()> {
-    setup::for_building()?;
     if for_tests {
+        setup::packages_for_testing(true)?;
         setup::for_testing(true)?;
     }
-    Ok(())
+    setup::for_building()
 }
 
 pub fn lint() -> Result<()> {

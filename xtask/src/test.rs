@@ -71,8 +71,8 @@ struct Suite {
 
 pub fn run(selection: &Selection) -> Result<()> {
     setup::ensure_root()?;
+    setup::packages_for_testing(!selection.is_everyday())?;
     setup::for_building()?;
-    setup::for_building_tests()?;
     let suites = beside(
         || setup::for_testing(!selection.is_everyday()),
         || {

@@ -7,9 +7,11 @@ use anyhow::{Context, Result, ensure};
 use super::packages::{self, Tool};
 use crate::process::{Run, command};
 
+pub const CURL: Tool = Tool::new("curl", "curl");
+
 /// Fetches `url` to `path`, which appears only if its SHA-256 is the one at `checksums_url`.
 pub fn verified(url: &str, checksums_url: &str, path: &Path) -> Result<()> {
-    packages::ensure(&[Tool::new("curl", "curl")])?;
+    packages::ensure(&[CURL])?;
     let curl = || {
         let mut curl = command("curl");
         curl.args(["--fail", "--location", "--retry", "3"]);

@@ -1,6 +1,6 @@
 //! firewalld and ufw, which the lab runs on its nodes. Installed, they would guard this machine.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, os::unix::fs::symlink};
 
 use anyhow::Result;
 
@@ -26,5 +26,7 @@ pub fn ensure() -> Result<()> {
     for package in RUNTIME {
         packages.extend(debian::with_missing_dependencies(package)?);
     }
-    debian::unpack(&Vec::from_iter(packages), &root)
+    debian::unpack(&Vec::from_iter(packages), &root)?;
+    // The lab lays the packages over the system that has their other dependencies.
+    Ok(symlink(debian::root()?, root.join("system"))?)
 }

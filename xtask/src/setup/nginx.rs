@@ -13,7 +13,7 @@ pub fn ensure() -> Result<()> {
         return Ok(());
     }
     fs::create_dir_all(tools_bin())?;
-    let folder = tempfile::tempdir()?;
+    let folder = tempfile::tempdir_in(tools_bin())?;
     let root = folder.path().join("nginx");
     debian::unpack(&["nginx"], &root)?;
     programs::keep(&root.join("usr/sbin/nginx"))

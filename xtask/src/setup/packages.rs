@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, process::Command, sync::Once};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use nix::unistd::geteuid;
 
 use super::announce;
@@ -12,27 +12,47 @@ use crate::process::{Run, command, is_installed};
 #[derive(Clone, Copy)]
 pub struct Tool {
     program: &'static str,
+    /// For a static library, the compiler that must find it.
+    compiler: Option<&'static str>,
     deb: &'static str,
     rpm: &'static str,
     arch: &'static str,
 }
 
 impl Tool {
-    pub fn new(program: &'static str, package: &'static str) -> Self {
+    pub const fn new(program: &'static str, package: &'static str) -> Self {
         Self {
             program,
+            compiler: None,
             deb: package,
             rpm: package,
             arch: package,
         }
     }
 
-    pub fn rpm(self, rpm: &'static str) -> Self {
+    pub const fn rpm(self, rpm: &'static str) -> Self {
         Self { rpm, ..self }
     }
 
-    pub fn arch(self, arch: &'static str) -> Self {
+    pub const fn arch(self, arch: &'static str) -> Self {
         Self { arch, ..self }
+    }
+
+    /// The C library, for `compiler` to link statically.
+    pub const fn static_libc(compiler: &'static str, package: &'static str) -> Self {
+        Self {
+            compiler: Some(compiler),
+            ..Self::new("libc.a", package)
+        }
+    }
+
+    fn is_there(&self) -> bool {
+        let Some(compiler) = self.compiler else {
+            return is_installed(self.program);
+        };
+        let found = (command(compiler).arg(format!("-print-file-name={}", self.program))).read();
+        // It repeats a name that it cannot find.
+        found.is_ok_and(|path| path.starts_with('/'))
     }
 }
 
@@ -64,46 +84,60 @@ const MANAGERS: &[Manager] = &[
     },
 ];
 
-pub fn ensure(tools: &[Tool]) -> Result<()> {
-    let missing: Vec<_> = tools
-        .iter()
-        .filter(|tool| !is_installed(tool.program))
-        .collect();
-    install(missing)
-}
-
-/// Makes sure that `compiler` can link the C library statically.
-pub fn ensure_static_libc(compiler: &str, libc: &Tool) -> Result<()> {
-    let found = command(compiler).arg("-print-file-name=libc.a").read()?;
-    // It repeats a name that it cannot find.
-    install(Vec::from_iter((!found.starts_with('/')).then_some(libc)))
-}
-
-fn install(missing: Vec<&Tool>) -> Result<()> {
-    if missing.is_empty() {
-        return Ok(());
+impl Manager {
+    fn packages(&self, tools: &[&Tool]) -> Vec<&'static str> {
+        let packages: BTreeSet<_> = tools.iter().copied().map(self.package).collect();
+        Vec::from_iter(packages)
     }
-    let programs = missing
-        .iter()
-        .map(|tool| tool.program)
-        .collect::<Vec<_>>()
-        .join(", ");
-    let manager = MANAGERS
-        .iter()
-        .find(|manager| is_installed(manager.program));
-    let manager = manager.with_context(|| format!("install these and try again: {programs}"))?;
-    ensure!(
-        geteuid().is_root() || is_installed("sudo"),
-        "without root, these cannot be installed: {programs}"
-    );
+}
 
-    announce(&format!("{programs} with {}", manager.program));
+/// Installs all that is missing in one step, or names it all in one error.
+pub fn ensure(tools: &[Tool]) -> Result<()> {
+    install(&missing(tools))?;
+    let left = missing(tools);
+    if !left.is_empty() {
+        bail!(advice(&left));
+    }
+    Ok(())
+}
+
+fn missing(tools: &[Tool]) -> Vec<&Tool> {
+    tools.iter().filter(|tool| !tool.is_there()).collect()
+}
+
+fn install(tools: &[&Tool]) -> Result<()> {
+    let manager = MANAGERS.iter().find(|it| is_installed(it.program));
+    let may_install = !tools.is_empty() && (geteuid().is_root() || is_installed("sudo"));
+    let Some(manager) = manager.filter(|_| may_install) else {
+        return Ok(());
+    };
+    announce(&format!("{} with {}", names(tools), manager.program));
     refresh();
-    let packages: BTreeSet<_> = missing.into_iter().map(manager.package).collect();
     as_root(manager.program)
         .args(manager.install)
-        .args(packages)
+        .args(manager.packages(tools))
         .run()
+        .with_context(|| format!("{}\nThe attempt to do so failed", advice(tools)))
+}
+
+fn names(tools: &[&Tool]) -> String {
+    Vec::from_iter(tools.iter().map(|tool| tool.program)).join(", ")
+}
+
+fn advice(tools: &[&Tool]) -> String {
+    let line = |manager: &Manager| {
+        let words = [
+            &[manager.program],
+            manager.install,
+            &manager.packages(tools),
+        ];
+        words.concat().join(" ")
+    };
+    format!(
+        "this machine lacks {}. Install them as root, and try again:\n    {}",
+        names(tools),
+        Vec::from_iter(MANAGERS.iter().map(line)).join("\n    ")
+    )
 }
 
 /// Fetches apt's lists of packages, once in a run. The other managers do that by themselves.
@@ -125,4 +159,26 @@ fn as_root(program: &str) -> Command {
 
 fn is_ubuntu() -> bool {
     std::fs::read_to_string("/etc/os-release").is_ok_and(|release| release.contains("ubuntu"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_message_names_all_that_is_missing_for_each_manager() {
+        let tools = [
+            Tool::new("absent-one", "one").rpm("one-tools"),
+            Tool::new("sh", "dash"),
+            Tool::new("absent-too", "one").arch("two"),
+            Tool::static_libc("absent-cc", "libc"),
+        ];
+        assert_eq!(
+            advice(&missing(&tools)),
+            "this machine lacks absent-one, absent-too, libc.a. Install them as root, and try again:
+    apt-get install --yes --no-install-recommends libc one
+    dnf install --assumeyes libc one one-tools
+    pacman --sync --needed --noconfirm libc one two"
+        );
+    }
 }

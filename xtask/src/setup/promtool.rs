@@ -13,18 +13,15 @@ pub fn ensure() -> Result<()> {
         return Ok(());
     }
     fs::create_dir_all(tools_bin())?;
-    // Debian 13 gave it a package of its own.
-    for package in ["prometheus", "promtool"] {
-        if from_deb(package).is_ok() {
-            return Ok(());
-        }
+    if debian::is_this_system() && from_deb().is_ok() {
+        return Ok(());
     }
     programs::ensure(&[programs::PROMTOOL])
 }
 
-fn from_deb(package: &str) -> Result<()> {
-    let folder = tempfile::tempdir()?;
-    let root = folder.path().join(package);
-    debian::unpack(&[package], &root)?;
+fn from_deb() -> Result<()> {
+    let folder = tempfile::tempdir_in(tools_bin())?;
+    let root = folder.path().join("prometheus");
+    debian::unpack(&["prometheus"], &root)?;
     programs::keep(&root.join("usr/bin/promtool"))
 }
