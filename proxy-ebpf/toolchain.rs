@@ -65,12 +65,16 @@ pub fn cargo(subcommand: &str, target_dir: &Path) -> io::Result<Command> {
         .arg(target_dir)
         // No stable compiler ships `core` for BPF, and building it is an unstable feature.
         .env("RUSTC_BOOTSTRAP", "1")
-        .env("__CARGO_TESTS_ONLY_SRC_ROOT", rust_src()?)
         .env("CARGO_ENCODED_RUSTFLAGS", RUSTFLAGS.join("\x1f"))
         // The verifier is touchy, so everybody must get the same instructions.
         .env("CARGO_INCREMENTAL", "0")
         // Under `cargo clippy`, a build script inherits clippy as its compiler.
         .env_remove("RUSTC_WORKSPACE_WRAPPER");
+    let source = rust_src()?;
+    if source.starts_with(spare_rust_src_prefix()?) {
+        // Cargo has no other way to take the source from outside the sysroot.
+        cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", source);
+    }
     Ok(cargo)
 }
 

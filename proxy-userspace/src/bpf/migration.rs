@@ -27,7 +27,7 @@ use tracing::{info, warn};
 use super::{
     flows::FlowTable,
     maps::{self, Maps},
-    pins, syscall,
+    pins,
     table::Table,
 };
 
@@ -160,7 +160,7 @@ impl Migration {
                     .with_context(|| format!("keeping map {name} for the migration"))?;
             }
         }
-        syscall::exchange(&next(), &pins::maps()).context("putting the new maps in place")
+        pins::exchange(&next(), &pins::maps()).context("putting the new maps in place")
     }
 
     pub fn resume() -> Result<Option<Self>> {

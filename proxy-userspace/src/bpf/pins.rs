@@ -11,8 +11,12 @@ use std::{
 
 use anyhow::{Context as _, Result, bail, ensure};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
+use rustix::{
+    fs::{CWD, RenameFlags, renameat_with},
+    mount::{MountFlags, mount},
+};
 
-use super::syscall::{self, Link};
+use super::syscall::Link;
 
 const BPFFS: &str = "/sys/fs/bpf";
 pub const ROOT: &str = "/sys/fs/bpf/sluice";
@@ -64,6 +68,11 @@ pub fn replace(path: &Path, create: impl FnOnce(&Path) -> Result<()>) -> Result<
     Ok(fs::rename(draft, path)?)
 }
 
+/// Has two paths change places in one step.
+pub fn exchange(one: &Path, other: &Path) -> Result<()> {
+    Ok(renameat_with(CWD, one, CWD, other, RenameFlags::EXCHANGE)?)
+}
+
 pub fn draft_of(path: &Path) -> PathBuf {
     let mut draft = path.as_os_str().to_owned();
     draft.push("-new");
@@ -83,7 +92,8 @@ pub fn mount_if_missing() -> Result<()> {
     if has_bpffs() {
         return Ok(());
     }
-    syscall::mount_bpffs(Path::new(BPFFS))
+    let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    mount("bpf", BPFFS, "bpf", flags, c"mode=700")
         .with_context(|| format!("mounting a BPF filesystem at {BPFFS}"))
 }
 

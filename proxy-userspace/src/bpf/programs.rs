@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, btree_map::Entry},
-    fs,
     path::{Path, PathBuf},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     thread,
@@ -16,6 +15,7 @@ use aya::{
 use aya_log::EbpfLogger;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use proxy_common::LAYOUT_VERSION;
+use rustix::thread::{CapabilitySet, capabilities};
 use tokio::io::{Interest, unix::AsyncFd};
 use tracing::Level;
 
@@ -329,17 +329,19 @@ fn load(program: &mut Program) -> Result<()> {
 
 /// Names the capabilities that are missing, where the kernel would only say "not permitted".
 pub fn check_capabilities() -> Result<()> {
-    const SYS_ADMIN: u32 = 21;
-    let status = fs::read_to_string("/proc/self/status").context("reading /proc/self/status")?;
-    let effective = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
-    let effective = u64::from_str_radix(effective.unwrap_or("0").trim(), 16)?;
+    let effective = capabilities(None)
+        .context("reading the capabilities")?
+        .effective;
     let missing: Vec<_> = [
-        ("CAP_BPF", 1 << 39 | 1 << SYS_ADMIN),
-        ("CAP_NET_ADMIN", 1 << 12),
-        ("CAP_PERFMON", 1 << 38 | 1 << SYS_ADMIN),
+        ("CAP_BPF", CapabilitySet::BPF | CapabilitySet::SYS_ADMIN),
+        ("CAP_NET_ADMIN", CapabilitySet::NET_ADMIN),
+        (
+            "CAP_PERFMON",
+            CapabilitySet::PERFMON | CapabilitySet::SYS_ADMIN,
+        ),
     ]
     .into_iter()
-    .filter_map(|(name, any_of): (_, u64)| (effective & any_of == 0).then_some(name))
+    .filter_map(|(name, any_of)| (!effective.intersects(any_of)).then_some(name))
     .collect();
     ensure!(missing.is_empty(), "the agent lacks {}", missing.join(", "));
     Ok(())

@@ -1,4 +1,4 @@
-//! The system calls that aya and nix do not offer, or only with `CAP_SYS_ADMIN`.
+//! The commands of bpf(2) that aya does not offer, or only with `CAP_SYS_ADMIN`.
 
 use std::{
     ffi::CString,
@@ -11,7 +11,13 @@ use std::{
     ptr,
 };
 
-use nix::{errno::Errno, libc};
+use aya_obj::generated::{
+    BPF_F_BEFORE, XDP_FLAGS_DRV_MODE,
+    bpf_attach_type::{BPF_TCX_EGRESS, BPF_TCX_INGRESS, BPF_XDP},
+    bpf_cmd,
+    bpf_prog_type::BPF_PROG_TYPE_SCHED_CLS,
+};
+use nix::libc;
 
 const _: () = assert!(
     size_of::<usize>() == size_of::<u64>(),
@@ -21,12 +27,12 @@ const _: () = assert!(
 /// # Safety
 ///
 /// `arguments` must be `command`'s, and every address in it valid for what `command` does there.
-pub unsafe fn bpf<T>(command: libc::c_int, arguments: &mut T) -> io::Result<libc::c_long> {
+pub unsafe fn bpf<T>(command: bpf_cmd, arguments: &mut T) -> io::Result<libc::c_long> {
     // SAFETY: As the caller promises.
     match unsafe {
         libc::syscall(
             libc::SYS_bpf,
-            command,
+            command as libc::c_int,
             ptr::from_mut(arguments),
             size_of::<T>(),
         )
@@ -40,13 +46,10 @@ pub fn address<T: ?Sized>(of: *const T) -> usize {
     of.cast::<u8>().expose_provenance()
 }
 
-const OBJ_PIN: libc::c_int = 6;
-const OBJ_GET: libc::c_int = 7;
-
 /// # Safety
 ///
 /// As for [`bpf`], and `command` must give a new descriptor.
-unsafe fn bpf_open<T>(command: libc::c_int, arguments: &mut T) -> io::Result<OwnedFd> {
+unsafe fn bpf_open<T>(command: bpf_cmd, arguments: &mut T) -> io::Result<OwnedFd> {
     // SAFETY: As the caller promises.
     let descriptor = unsafe { bpf(command, arguments) }?;
     // SAFETY: The descriptor is new, so nothing else owns it.
@@ -67,33 +70,35 @@ pub struct Link(OwnedFd);
 /// One of a device's two TCX hooks, by the kernel's number for it.
 #[derive(Clone, Copy)]
 pub enum TcxHook {
-    Ingress = 46,
-    Egress = 47,
+    Ingress = BPF_TCX_INGRESS as isize,
+    Egress = BPF_TCX_EGRESS as isize,
 }
 
 impl Link {
     pub fn open(pin: &Path) -> io::Result<Self> {
         let path = c_path(pin)?;
         // SAFETY: The arguments are the address of a C string and no flags.
-        unsafe { bpf_open(OBJ_GET, &mut [address(path.as_ptr()), 0]) }.map(Self)
+        unsafe { bpf_open(bpf_cmd::BPF_OBJ_GET, &mut [address(path.as_ptr()), 0]) }.map(Self)
     }
 
     /// Puts `program` before all others. Fails with `EINVAL` on a kernel without TCX.
     pub fn first_on(device: u32, hook: TcxHook, program: BorrowedFd<'_>) -> io::Result<Self> {
-        const BEFORE: u32 = 1 << 3;
-        Self::create(program, device, hook as u32, BEFORE)
+        Self::create(program, device, hook as u32, BPF_F_BEFORE)
     }
 
     pub fn native_xdp(device: u32, program: BorrowedFd<'_>) -> io::Result<Self> {
-        const XDP: u32 = 37;
-        const IN_THE_DRIVER: u32 = 1 << 2;
-        Self::create(program, device, XDP, IN_THE_DRIVER)
+        Self::create(program, device, BPF_XDP as u32, XDP_FLAGS_DRV_MODE)
     }
 
     fn create(program: BorrowedFd<'_>, device: u32, hook: u32, flags: u32) -> io::Result<Self> {
-        const LINK_CREATE: libc::c_int = 28;
         // SAFETY: No argument is an address.
-        unsafe { bpf_open(LINK_CREATE, &mut [number(program), device, hook, flags]) }.map(Self)
+        unsafe {
+            bpf_open(
+                bpf_cmd::BPF_LINK_CREATE,
+                &mut [number(program), device, hook, flags],
+            )
+        }
+        .map(Self)
     }
 
     pub fn pin(&self, pin: &Path) -> io::Result<()> {
@@ -102,33 +107,36 @@ impl Link {
         let path = c_path(pin)?;
         let mut arguments = Arguments(address(path.as_ptr()), [number(self.0.as_fd()), 0]);
         // SAFETY: The one address is that of a C string.
-        unsafe { bpf(OBJ_PIN, &mut arguments) }.map(drop)
+        unsafe { bpf(bpf_cmd::BPF_OBJ_PIN, &mut arguments) }.map(drop)
     }
 
     /// Every packet meets the old program or the new one. Fails if the link is on no hook.
     pub fn switch_to(&self, program: BorrowedFd<'_>) -> io::Result<()> {
-        const LINK_UPDATE: libc::c_int = 29;
         // SAFETY: No argument is an address.
-        unsafe { bpf(LINK_UPDATE, &mut [number(self.0.as_fd()), number(program)]) }.map(drop)
+        unsafe {
+            bpf(
+                bpf_cmd::BPF_LINK_UPDATE,
+                &mut [number(self.0.as_fd()), number(program)],
+            )
+        }
+        .map(drop)
     }
 
     /// Takes it off its hook at once. Unpinning does that too, but only some time later.
     pub fn detach(&self) -> io::Result<()> {
-        const LINK_DETACH: libc::c_int = 34;
         // SAFETY: The one argument is a descriptor.
-        unsafe { bpf(LINK_DETACH, &mut number(self.0.as_fd())) }.map(drop)
+        unsafe { bpf(bpf_cmd::BPF_LINK_DETACH, &mut number(self.0.as_fd())) }.map(drop)
     }
 
     /// The index of the device that a TCX or XDP link is on, or 0.
     pub fn device(&self) -> io::Result<u32> {
-        const OBJ_GET_INFO: libc::c_int = 15;
         #[repr(C)]
         struct Arguments([u32; 2], usize);
         let mut info = [0_u32; 5];
         let length = size_of_val(&info).try_into().map_err(io::Error::other)?;
         let mut arguments = Arguments([number(self.0.as_fd()), length], address(&raw mut info));
         // SAFETY: The one address is that of `length` writable bytes.
-        unsafe { bpf(OBJ_GET_INFO, &mut arguments) }?;
+        unsafe { bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, &mut arguments) }?;
         let [.., device] = info;
         Ok(device)
     }
@@ -136,7 +144,6 @@ impl Link {
 
 /// The IDs of the programs on a TCX hook, in the order in which they run.
 pub fn tcx_programs(device: u32, hook: TcxHook) -> io::Result<Vec<u32>> {
-    const PROG_QUERY: libc::c_int = 16;
     const MOST_PROGRAMS: u32 = 64;
     #[repr(C)]
     struct Arguments {
@@ -154,15 +161,13 @@ pub fn tcx_programs(device: u32, hook: TcxHook) -> io::Result<Vec<u32>> {
         rest: [0; 9],
     };
     // SAFETY: The one address is that of `count` writable IDs.
-    unsafe { bpf(PROG_QUERY, &mut arguments) }?;
+    unsafe { bpf(bpf_cmd::BPF_PROG_QUERY, &mut arguments) }?;
     ids.truncate(arguments.count as usize);
     Ok(ids)
 }
 
 /// Loads a TC program that hands every packet to the next.
 pub fn load_placeholder() -> io::Result<OwnedFd> {
-    const PROG_LOAD: libc::c_int = 5;
-    const SCHED_CLS: u32 = 3;
     /// `r0 = -1; exit`
     static CODE: [[u8; 8]; 2] = [
         [0xb7, 0, 0, 0, 255, 255, 255, 255],
@@ -172,32 +177,19 @@ pub fn load_placeholder() -> io::Result<OwnedFd> {
     struct Arguments([u32; 2], [usize; 2]);
     let addresses = [address(&raw const CODE), address(c"".as_ptr())];
     // SAFETY: The addresses are those of two instructions and of a C string.
-    unsafe { bpf_open(PROG_LOAD, &mut Arguments([SCHED_CLS, 2], addresses)) }
+    unsafe {
+        bpf_open(
+            bpf_cmd::BPF_PROG_LOAD,
+            &mut Arguments([BPF_PROG_TYPE_SCHED_CLS as u32, 2], addresses),
+        )
+    }
 }
 
 pub fn load_btf(types: &[u8]) -> io::Result<OwnedFd> {
-    const BTF_LOAD: libc::c_int = 18;
     #[repr(C)]
     struct Arguments([usize; 2], [u32; 2]);
     let length = types.len().try_into().map_err(io::Error::other)?;
     let mut arguments = Arguments([address(types), 0], [length, 0]);
     // SAFETY: The one address is that of `length` bytes.
-    unsafe { bpf_open(BTF_LOAD, &mut arguments) }
-}
-
-/// Has two paths change places in one step.
-pub fn exchange(one: &Path, other: &Path) -> io::Result<()> {
-    let (one, other, here) = (c_path(one)?, c_path(other)?, libc::AT_FDCWD);
-    let (one, other, flags) = (one.as_ptr(), other.as_ptr(), libc::RENAME_EXCHANGE);
-    // SAFETY: Both addresses are those of C strings.
-    let result = unsafe { libc::syscall(libc::SYS_renameat2, here, one, here, other, flags) };
-    Ok(Errno::result(result).map(drop)?)
-}
-
-pub fn mount_bpffs(at: &Path) -> io::Result<()> {
-    let (at, kind, options) = (c_path(at)?, c"bpf".as_ptr(), c"mode=700".as_ptr());
-    let flags = libc::MS_NOSUID | libc::MS_NODEV | libc::MS_NOEXEC;
-    // SAFETY: All addresses are those of C strings.
-    let result = unsafe { libc::mount(kind, at.as_ptr(), kind, flags, options.cast()) };
-    Ok(Errno::result(result).map(drop)?)
+    unsafe { bpf_open(bpf_cmd::BPF_BTF_LOAD, &mut arguments) }
 }

@@ -18,6 +18,7 @@ use aya::maps::{
     MapData,
     MapType::{Array, ArrayOfMaps, Hash, LpmTrie, LruHash},
 };
+use aya_obj::generated::bpf_cmd;
 use bytemuck::Pod;
 use nix::libc;
 
@@ -27,12 +28,6 @@ use super::{
     syscall::{address, bpf},
 };
 
-const LOOKUP: libc::c_int = 1;
-const UPDATE: libc::c_int = 2;
-const DELETE: libc::c_int = 3;
-const LOOKUP_BATCH: libc::c_int = 24;
-const UPDATE_BATCH: libc::c_int = 26;
-const DELETE_BATCH: libc::c_int = 27;
 const BATCH_BYTES: usize = 128 << 10;
 /// A batch must hold the longest bucket.
 const LEAST_BATCH: usize = 32;
@@ -104,32 +99,38 @@ impl<K: Pod, V: Pod> Table<K, V> {
 
     pub fn get(&self, key: &K) -> Result<Option<V>> {
         let mut value = V::zeroed();
-        let found = self.call(LOOKUP, key, Some(&mut value))?;
+        let found = self.call(bpf_cmd::BPF_MAP_LOOKUP_ELEM, key, Some(&mut value))?;
         Ok(found.then_some(value))
     }
 
     pub fn put(&self, key: &K, mut value: V) -> Result<()> {
-        self.call(UPDATE, key, Some(&mut value)).map(drop)
+        self.call(bpf_cmd::BPF_MAP_UPDATE_ELEM, key, Some(&mut value))
+            .map(drop)
     }
 
     /// Gives whether the entry was there. It never adds one.
     pub fn replace(&self, key: &K, mut value: V) -> Result<bool> {
         const ONLY_IF_PRESENT: u64 = 2;
-        self.call_with(UPDATE, key, Some(&mut value), ONLY_IF_PRESENT)
+        self.call_with(
+            bpf_cmd::BPF_MAP_UPDATE_ELEM,
+            key,
+            Some(&mut value),
+            ONLY_IF_PRESENT,
+        )
     }
 
     /// Gives whether the entry was there.
     pub fn remove(&self, key: &K) -> Result<bool> {
-        self.call(DELETE, key, None)
+        self.call(bpf_cmd::BPF_MAP_DELETE_ELEM, key, None)
     }
 
-    fn call(&self, command: libc::c_int, key: &K, value: Option<&mut V>) -> Result<bool> {
+    fn call(&self, command: bpf_cmd, key: &K, value: Option<&mut V>) -> Result<bool> {
         self.call_with(command, key, value, 0)
     }
 
     fn call_with(
         &self,
-        command: libc::c_int,
+        command: bpf_cmd,
         key: &K,
         value: Option<&mut V>,
         flags: u64,
@@ -156,7 +157,8 @@ impl<K: Pod, V: Pod> Table<K, V> {
         let mut written = 0;
         loop {
             let (keys, values) = (&keys[written..count], &values[written..]);
-            let (done, outcome) = Self::call_batch(&self.map.get(), UPDATE_BATCH, keys, values);
+            let (done, outcome) =
+                Self::call_batch(&self.map.get(), bpf_cmd::BPF_MAP_UPDATE_BATCH, keys, values);
             written += done;
             let is_full = matches!(&outcome, Err(it) if it.raw_os_error() == Some(libc::E2BIG));
             match is_full.then(|| self.grow()) {
@@ -178,7 +180,7 @@ impl<K: Pod, V: Pod> Table<K, V> {
             return Ok(false);
         };
         self.scan_batches(|keys, values| {
-            Ok(Self::call_batch(&larger, UPDATE_BATCH, keys, values).1?)
+            Ok(Self::call_batch(&larger, bpf_cmd::BPF_MAP_UPDATE_BATCH, keys, values).1?)
         })?;
         self.map.replace(larger.into()).map(|()| true)
     }
@@ -187,8 +189,12 @@ impl<K: Pod, V: Pod> Table<K, V> {
     pub fn remove_all(&self, keys: &[K]) -> (usize, Result<()>) {
         let mut gone = 0;
         loop {
-            let (done, outcome) =
-                Self::call_batch(&self.map.get(), DELETE_BATCH, &keys[gone..], &[]);
+            let (done, outcome) = Self::call_batch(
+                &self.map.get(),
+                bpf_cmd::BPF_MAP_DELETE_BATCH,
+                &keys[gone..],
+                &[],
+            );
             gone += done;
             match outcome {
                 Err(error) if error.raw_os_error() == Some(libc::ENOENT) => gone += 1,
@@ -200,7 +206,7 @@ impl<K: Pod, V: Pod> Table<K, V> {
     /// An update needs a value for each key.
     fn call_batch(
         map: &MapData,
-        command: libc::c_int,
+        command: bpf_cmd,
         keys: &[K],
         values: &[V],
     ) -> (usize, io::Result<()>) {
@@ -258,7 +264,7 @@ impl<K: Pod, V: Pod> Table<K, V> {
                 ..BatchArguments::default()
             };
             // SAFETY: Both buffers hold `count` entries of the map's sizes, and the cursor one key.
-            let is_last = match unsafe { bpf(LOOKUP_BATCH, &mut arguments) } {
+            let is_last = match unsafe { bpf(bpf_cmd::BPF_MAP_LOOKUP_BATCH, &mut arguments) } {
                 Ok(_) => false,
                 Err(error) if error.raw_os_error() == Some(libc::ENOENT) => true,
                 Err(error) => {

@@ -1,8 +1,9 @@
 //! Reads the YAML and JSON files that people write, and knows the line of every field.
 
-use std::{collections::BTreeMap, fmt, fs::File, io::Read as _, path::Path, thread};
+use std::{borrow::Cow, collections::BTreeMap, fmt, fs::File, io::Read as _, path::Path, thread};
 
 use anyhow::{Context as _, Result, anyhow, ensure};
+use encoding_rs::{Encoding, UTF_8};
 use serde::{
     Deserialize,
     de::{self, DeserializeOwned},
@@ -42,29 +43,20 @@ pub fn read(path: &Path) -> Result<Vec<Document>> {
         "larger than {} MiB",
         MOST_BYTES >> 20
     );
-    parse(&decode(bytes)?)
+    parse(&decode(&bytes)?)
 }
 
 /// UTF-8, or UTF-16 with a byte-order mark, which is what `>` writes in Windows PowerShell.
-fn decode(bytes: Vec<u8>) -> Result<String> {
-    let unit = match bytes.first_chunk() {
-        Some([0xff, 0xfe]) => u16::from_le_bytes,
-        Some([0xfe, 0xff]) => u16::from_be_bytes,
-        _ => {
-            return String::from_utf8(bytes).map_err(|error| {
-                let valid = error
-                    .as_bytes()
-                    .iter()
-                    .take(error.utf8_error().valid_up_to());
-                anyhow!(
-                    "line {}: not UTF-8",
-                    1 + valid.filter(|&&byte| byte == b'\n').count()
-                )
-            });
+fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
+    let (encoding, mark) = Encoding::for_bom(bytes).unwrap_or((UTF_8, 0));
+    let text = encoding.decode_without_bom_handling_and_without_replacement(&bytes[mark..]);
+    text.with_context(|| {
+        if encoding != UTF_8 {
+            return "starts as UTF-16, but is not".to_owned();
         }
-    };
-    let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-    String::from_utf16(&units).context("starts as UTF-16, but is not")
+        let valid = &bytes[..Encoding::utf8_valid_up_to(bytes)];
+        format!("line {}: not UTF-8", valid.split(|&it| it == b'\n').count())
+    })
 }
 
 pub fn parse(text: &str) -> Result<Vec<Document>> {
@@ -226,7 +218,7 @@ mod tests {
     #[test]
     fn the_way_a_file_was_saved_makes_no_difference() {
         let clean = "kind: Service\nspec:\n  ports: [80]\n";
-        let utf16 = format!("\u{feff}{clean}")
+        let utf16: Vec<_> = format!("\u{feff}{clean}")
             .encode_utf16()
             .flat_map(u16::to_le_bytes)
             .collect();
@@ -235,7 +227,7 @@ mod tests {
             format!("\u{feff}{clean}"),
             format!("---\n# none\n---\n{clean}status: null # none\n---\n"),
             "{\n\t\"kind\": \"Service\",\n\t\"spec\": {\"ports\": [80]}\n}".to_owned(),
-            decode(utf16).unwrap(),
+            decode(&utf16).unwrap().into_owned(),
         ] {
             assert_eq!(values(&saved), values(clean), "{saved:?}");
         }

@@ -78,11 +78,7 @@ struct Entry<'a> {
 impl Blob {
     pub fn chains(&self, wanted: &dyn Fn(&str) -> bool) -> Result<Vec<Chain>> {
         let entries = self.entries().context(MALFORMED)?;
-        let pairs = entries.iter().zip(entries.iter().skip(1));
-        let starts: HashMap<_, _> = pairs
-            .filter(|(heading, _)| heading.is_heading)
-            .map(|(heading, first)| (first.offset.cast_signed(), heading.chain))
-            .collect();
+        let starts = chain_starts(&entries);
         let rule = |entry: &Entry<'_>| Rule {
             id: entry.offset.into(),
             jumps_to: entry
@@ -163,6 +159,15 @@ impl Blob {
         }
         rule
     }
+}
+
+/// The names of the chains that a rule can jump to, by the verdict that does so.
+fn chain_starts<'a>(entries: &[Entry<'a>]) -> HashMap<i32, &'a str> {
+    let pairs = entries.iter().zip(entries.iter().skip(1));
+    pairs
+        .filter(|(heading, _)| heading.is_heading)
+        .map(|(heading, first)| (first.offset.cast_signed(), heading.chain))
+        .collect()
 }
 
 fn length_at(bytes: &[u8], offset: usize) -> Option<usize> {

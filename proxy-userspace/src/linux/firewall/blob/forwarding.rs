@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyhow::{Context as _, Result};
 use proxy_common::net::Family;
 
-use super::{ACCEPT, Blob, DROP, EXTENSION_HEADER, Entry, MALFORMED, extension};
+use super::{ACCEPT, Blob, DROP, EXTENSION_HEADER, Entry, MALFORMED, chain_starts, extension};
 use crate::linux::firewall::{
     BUILT_IN,
     forwarding::{ALL, Base, Extension, Rule, Table, Term, Verdict, steady},
@@ -29,11 +29,7 @@ impl Blob {
 
     pub fn forwarding(&self, name: &str, explain: Explain<'_>) -> Result<Table> {
         let entries = self.entries().context(MALFORMED)?;
-        let pairs = entries.iter().zip(entries.iter().skip(1));
-        let starts: HashMap<_, _> = pairs
-            .filter(|(heading, _)| heading.is_heading)
-            .map(|(heading, first)| (first.offset.cast_signed(), heading.chain))
-            .collect();
+        let starts = chain_starts(&entries);
         let mut table = Table {
             numbering: "rule",
             ..Table::default()
