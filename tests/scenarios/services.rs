@@ -3,7 +3,7 @@
 pub mod affinity;
 pub mod algorithms;
 pub mod balancing;
-pub mod claims;
+pub mod conflicts;
 pub mod endings;
 pub mod failover;
 pub mod inbound;
@@ -17,7 +17,7 @@ pub fn scenarios() -> Vec<lab::Scenario> {
         affinity::scenarios(),
         algorithms::scenarios(),
         balancing::scenarios(),
-        claims::scenarios(),
+        conflicts::scenarios(),
         endings::scenarios(),
         failover::scenarios(),
         inbound::scenarios(),

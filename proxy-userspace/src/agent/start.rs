@@ -38,7 +38,7 @@ use crate::{
     node::{
         devices::{Devices, repairs::Repairs},
         tuning,
-        tuning::obstacles::Lookout,
+        tuning::obstacles::IpsecWatcher,
     },
     sweeper::{
         self, expiry,
@@ -111,11 +111,11 @@ impl Candidate {
             ..
         } = self;
         let timeouts = tuning::conntrack(&config.conntrack);
-        let mut lookout = Lookout::new()?;
+        let mut ipsec = IpsecWatcher::new()?;
         let (mut programs, maps) = self.loaded.install(lock)?;
         let maps = Arc::new(maps);
-        write_settings(&maps, &config, lookout.look()?, timeouts)?;
-        writers.spawn(lookout.follow(maps.clone()));
+        write_settings(&maps, &config, ipsec.look()?, timeouts)?;
+        writers.spawn(ipsec.follow(maps.clone()));
         writers.spawn(programs.debug_events()?);
         let migration = spawn_blocking(Migration::resume).await??;
         let options = kernel_path::Options::of(&config);

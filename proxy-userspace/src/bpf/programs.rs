@@ -144,7 +144,7 @@ fn is_real_time() -> Result<bool> {
         .contains("PREEMPT_RT"))
 }
 
-/// Gives the paths that were missing.
+/// Returns the paths that were missing.
 fn pin_missing_maps(object: &Ebpf, folder: &Path) -> Result<Vec<PathBuf>> {
     pins::create_folder(folder)?;
     let mut missing = Vec::new();
@@ -239,7 +239,7 @@ impl Programs {
         move || object.load_and_pin(EXPLAIN).map(drop)
     }
 
-    /// Pins again what has been unpinned, and gives the paths.
+    /// Pins again what has been unpinned, and returns the paths.
     pub fn repin(&self, maps: &Maps) -> Result<Vec<PathBuf>> {
         if self.object.0.try_lock().is_err() {
             return Ok(Vec::new());

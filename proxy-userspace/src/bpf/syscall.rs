@@ -48,7 +48,7 @@ pub fn address<T: ?Sized>(of: *const T) -> usize {
 
 /// # Safety
 ///
-/// As for [`bpf`], and `command` must give a new descriptor.
+/// As for [`bpf`], and `command` must return a new descriptor.
 unsafe fn bpf_open<T>(command: bpf_cmd, arguments: &mut T) -> io::Result<OwnedFd> {
     // SAFETY: As the caller promises.
     let descriptor = unsafe { bpf(command, arguments) }?;

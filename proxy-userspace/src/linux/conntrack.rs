@@ -71,10 +71,10 @@ pub fn each_udp(
 }
 
 /// Whether a dump can be filtered by an IPv6 address. Many kernels keep just the entries that have
-/// another one. It takes a `backend` that a UDP entry leads to, and gives `None` if it cannot tell.
+/// another one. It takes a `backend` that a UDP entry leads to, and returns `None` if it cannot tell.
 pub fn filters_by_ipv6_address(backend: L4Addr) -> Result<Option<bool>> {
     let mut verdict = None;
-    each_udp(Family::V6, Some(Suspect::Reached(backend)), |entry| {
+    each_udp(Family::V6, Some(Suspect::Backend(backend)), |entry| {
         verdict = Some(verdict != Some(false) && entry.reply.from() == backend);
         Ok(())
     })?;
@@ -130,7 +130,7 @@ impl Conntrack {
         Ok(found)
     }
 
-    /// Gives false if another entry has one of its tuples.
+    /// Returns false if another entry has one of its tuples.
     pub fn create(&mut self, translation: &Translation) -> Result<bool> {
         let header = header(NEW, Some(family_of(&translation.dialled)));
         let asked = self.netlink.ask(

@@ -127,7 +127,7 @@ pub trait Table: fmt::Display {
     /// All chains, with the rules of those that are `wanted`.
     fn chains(&self, wanted: &dyn Fn(&str) -> bool) -> Result<Vec<Chain>>;
 
-    /// Removes what `choose` picks from [`Self::chains`], all at once. Gives whether it picked any.
+    /// Removes what `choose` picks from [`Self::chains`], all at once. Returns whether it picked any.
     fn remove(
         &self,
         wanted: &dyn Fn(&str) -> bool,
@@ -137,7 +137,7 @@ pub trait Table: fmt::Display {
     /// Those of these chains that are there, with their rules.
     fn named(&self, names: &[&str]) -> Result<Vec<Chain>>;
 
-    /// Makes the edit that `choose` gives for [`Self::named`], all at once. Gives whether it had one.
+    /// Makes the edit that `choose` returns for [`Self::named`], all at once. Returns whether it had one.
     fn edit(&self, names: &[&str], choose: &dyn Fn(&[Chain]) -> Edit) -> Result<bool>;
 
     /// Only for a table so large that [`Self::named`] is slow: bytes that are quick to get, and that

@@ -116,7 +116,7 @@ impl Netlink {
         self.gather(header.with(NLM_F_DUMP), filter, visit)
     }
 
-    /// Gives a dump as it came, for a reader that needs the messages' preambles. It may have gaps.
+    /// Returns a dump as it came, for a reader that needs the messages' preambles. It may have gaps.
     pub fn dump_raw(mut self, header: Header, filter: impl FnOnce(&mut Writer)) -> Result<Vec<u8>> {
         let (mut request, mut all) = (Writer::default(), Vec::new());
         request.message(header.with(NLM_F_DUMP), filter);
@@ -155,7 +155,7 @@ impl Netlink {
         })
     }
 
-    /// Sends requests that ask for no answer, and gives the errors of those that failed.
+    /// Sends requests that ask for no answer, and returns the errors of those that failed.
     pub fn tell(&mut self, requests: &Writer) -> Result<Vec<Errno>> {
         let bytes = requests.bytes();
         if bytes.len() > DATAGRAM {
@@ -229,7 +229,7 @@ pub fn errno(error: &anyhow::Error) -> Option<Errno> {
     direct.or_else(|| of_io().map(Errno::from_raw))
 }
 
-/// Gives `None` where the object is not there.
+/// Returns `None` where the object is not there.
 pub fn if_present<T>(outcome: Result<T>) -> Result<Option<T>> {
     match outcome {
         Err(error) if errno(&error) == Some(Errno::ENOENT) => Ok(None),

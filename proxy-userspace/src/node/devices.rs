@@ -33,7 +33,7 @@ use tracing::{debug, info, warn};
 
 use self::{
     attach::Attacher,
-    foreign::{Census, Guard},
+    foreign::{Guard, HookScan},
     placement::Placement,
     repairs::Repairs,
 };
@@ -67,7 +67,7 @@ pub struct Devices {
     maps: Arc<Maps>,
     attacher: Attacher,
     repairs: Repairs,
-    census: Census,
+    scan: HookScan,
     guards: BTreeMap<u32, Guard>,
     written: BTreeMap<u32, Device>,
     attached: BTreeMap<u32, Placed>,
@@ -99,7 +99,7 @@ impl Devices {
         repairs: Repairs,
     ) -> Result<Self> {
         let written: BTreeMap<u32, Device> = maps.devices.entries()?;
-        // The last agent's findings stand until the first census.
+        // The last agent's findings stand until the first scan.
         let mut guards = BTreeMap::new();
         for (&index, device) in &written {
             let role = device.role & (DeviceRole::GUARDED_IN | DeviceRole::GUARDED_OUT);
@@ -109,7 +109,7 @@ impl Devices {
         }
         Ok(Self {
             attacher: Attacher::new(programs, options.prefer_clsact),
-            census: Census::default(),
+            scan: HookScan::default(),
             attached: BTreeMap::new(),
             left_out: BTreeSet::new(),
             options,
@@ -164,14 +164,14 @@ impl Devices {
             }
             let mut has_findings = is_audit_due && self.audit_pins_and_entries()?;
             if must_cover || has_tc_news {
-                self.census.read_classic(&mut classic)?;
+                self.scan.read_classic(&mut classic)?;
             }
             if must_cover || has_tc_news || is_audit_due {
                 has_findings |= self.audit_hooks(network);
             }
             if has_findings {
                 is_complete = self.cover(network)?;
-                self.census.read_classic(&mut classic)?;
+                self.scan.read_classic(&mut classic)?;
             }
             if news.routes || news.devices || has_findings {
                 self.maps.new_route_epoch()?;
@@ -190,7 +190,7 @@ impl Devices {
         }
     }
 
-    /// Gives whether all went well. A device that fails does not hold up the others.
+    /// Returns whether all went well. A device that fails does not hold up the others.
     fn cover(&mut self, network: &Network) -> Result<bool> {
         let mut is_complete = true;
         let (limit, known) = (self.maps.devices.capacity, mem::take(&mut self.left_out));
@@ -262,7 +262,7 @@ impl Devices {
         Ok(())
     }
 
-    /// Gives whether TC is attached. XDP is not tried over and over, since that can reset a NIC.
+    /// Returns whether TC is attached. XDP is not tried over and over, since that can reset a NIC.
     fn attach(
         &mut self,
         index: u32,

@@ -29,7 +29,7 @@ pub struct Conntrack {
     pub udp_stream_timeout: Duration,
 }
 
-/// Sets conntrack up, and gives the timeouts with which Sluice's flows last as long as its do.
+/// Sets conntrack up, and returns the timeouts with which Sluice's flows last as long as its do.
 pub fn conntrack(wanted: &Conntrack) -> Timeouts {
     let mut kernel = Sysctls::of_node();
     if kernel.get("max").is_none() {
@@ -153,7 +153,7 @@ mod tests {
         udp_stream_timeout: Duration::ZERO,
     };
 
-    /// Tunes a kernel made of files, and gives the timeouts, its table's size and its hash size.
+    /// Tunes a kernel made of files, and returns the timeouts, its table's size and its hash size.
     fn tuned(wanted: &Conntrack, max: u64) -> (Timeouts, [Option<u64>; 4]) {
         let values = [
             ("max", max),

@@ -42,12 +42,12 @@ pub fn recount(maps: &Maps) -> Result<()> {
     let mut services = HashMap::<L4Addr, ServiceId>::new();
     conntrack::each_redirected(|entry| {
         if entry.stage != Stage::Closed {
-            let dialled = entry.original.to();
-            let service = match services.get(&dialled) {
+            let destination = entry.original.to();
+            let service = match services.get(&destination) {
                 Some(&known) => known,
                 None => *services
-                    .entry(dialled)
-                    .or_insert(maps.frontend(&dialled)?.unwrap_or_default().service),
+                    .entry(destination)
+                    .or_insert(maps.frontend(&destination)?.unwrap_or_default().service),
             };
             count(service, entry.reply.from());
         }

@@ -170,16 +170,16 @@ impl<'a> Sweep<'a> {
         }
     }
 
-    fn keeps_flow(&mut self, dialled: L4Addr, backend: L4Addr) -> Result<bool> {
+    fn keeps_flow(&mut self, destination: L4Addr, backend: L4Addr) -> Result<bool> {
         if self.asked_at.elapsed() > Self::ANSWERS_LAST {
             self.asked_at = Instant::now();
             self.answers.clear();
         }
-        if let Some(&answer) = self.answers.get(&(dialled, backend)) {
+        if let Some(&answer) = self.answers.get(&(destination, backend)) {
             return Ok(answer);
         }
-        let answer = self.maps.keeps_flow(&dialled, &backend)?;
-        self.answers.insert((dialled, backend), answer);
+        let answer = self.maps.keeps_flow(&destination, &backend)?;
+        self.answers.insert((destination, backend), answer);
         Ok(answer)
     }
 }

@@ -54,7 +54,7 @@ impl View {
             let old = self.frontends.remove(frontend);
             let Some(route) = route else {
                 self.deleted.insert(*frontend);
-                self.suspects.insert(Suspect::Dialled(*frontend));
+                self.suspects.insert(Suspect::Frontend(*frontend));
                 continue;
             };
             let serving: Box<[_]> = route
@@ -63,13 +63,13 @@ impl View {
                 .copied()
                 .collect();
             match old {
-                None => _ = self.suspects.insert(Suspect::Dialled(*frontend)),
+                None => _ = self.suspects.insert(Suspect::Frontend(*frontend)),
                 Some(old) => {
                     let departed = old
                         .iter()
                         .filter(|backend| serving.binary_search(backend).is_err());
                     self.suspects
-                        .extend(departed.copied().map(Suspect::Reached));
+                        .extend(departed.copied().map(Suspect::Backend));
                 }
             }
             self.frontends.insert(*frontend, serving);
@@ -86,8 +86,8 @@ impl View {
         let is_of_family = |socket: &L4Addr| family.has(socket.address.ip());
         let widened = |widen: fn(L4Addr) -> L4Addr| -> BTreeSet<_> {
             let of_family = self.suspects.iter().filter_map(|suspect| match *suspect {
-                Suspect::Dialled(it) => is_of_family(&it).then(|| Suspect::Dialled(widen(it))),
-                Suspect::Reached(it) => is_of_family(&it).then(|| Suspect::Reached(widen(it))),
+                Suspect::Frontend(it) => is_of_family(&it).then(|| Suspect::Frontend(widen(it))),
+                Suspect::Backend(it) => is_of_family(&it).then(|| Suspect::Backend(widen(it))),
             });
             of_family.collect()
         };
@@ -119,19 +119,19 @@ impl View {
     }
 
     pub fn is_stale(&self, entry: &Entry) -> bool {
-        let (dialled, node_port) = (entry.original.to(), as_node_port(&entry.original.to()));
-        let has_node_ports = self.node_port_addresses.contains(&dialled.address);
+        let (destination, node_port) = (entry.original.to(), as_node_port(&entry.original.to()));
+        let has_node_ports = self.node_port_addresses.contains(&destination.address);
         let serving = self
             .frontends
-            .get(&dialled)
+            .get(&destination)
             .or_else(|| self.frontends.get(&node_port).filter(|_| has_node_ports));
         if let Some(serving) = serving {
             // One that is not translated at all is from before its frontend.
             return serving.binary_search(&entry.reply.from()).is_err();
         }
-        let was_node_port = (has_node_ports || self.lost_addresses.contains(&dialled.address))
+        let was_node_port = (has_node_ports || self.lost_addresses.contains(&destination.address))
             && (self.deleted.contains(&node_port) || self.frontends.contains_key(&node_port));
-        entry.is_redirected() && (was_node_port || self.deleted.contains(&dialled))
+        entry.is_redirected() && (was_node_port || self.deleted.contains(&destination))
     }
 }
 
@@ -185,9 +185,9 @@ mod tests {
         view
     }
 
-    fn is_stale(view: &View, dialled: &str, reached: &str) -> bool {
+    fn is_stale(view: &View, destination: &str, reached: &str) -> bool {
         view.is_stale(&Entry {
-            original: Tuple::new(socket(POD), socket(dialled)),
+            original: Tuple::new(socket(POD), socket(destination)),
             reply: Tuple::new(socket(reached), socket(POD)),
             stage: Stage::Open,
             timeout: 30,
@@ -202,7 +202,7 @@ mod tests {
 
     #[test]
     fn ipv6_is_dumped_by_address_only_where_the_kernel_can() {
-        let backend = |port| Suspect::Reached(socket(&format!("[fd00::1]:{port}")));
+        let backend = |port| Suspect::Backend(socket(&format!("[fd00::1]:{port}")));
         let dumps = |filters_by_ipv6_address| {
             let suspects = (1..=10).map(backend).collect();
             View {
@@ -221,9 +221,9 @@ mod tests {
     #[test]
     fn only_entries_that_lead_astray_are_stale() {
         let view = changed_to(Some(&[B]));
-        assert_eq!(view.dumps(Family::V4), [Some(Suspect::Reached(socket(A)))]);
+        assert_eq!(view.dumps(Family::V4), [Some(Suspect::Backend(socket(A)))]);
         assert_eq!(view.dumps(Family::V6), []);
-        for (dialled, reached, expected) in [
+        for (destination, reached, expected) in [
             (VIP, B, false),
             (VIP, A, true),
             (VIP, "10.244.1.3:54", true),
@@ -236,9 +236,9 @@ mod tests {
             ("192.168.0.1:53", A, false),
         ] {
             assert_eq!(
-                is_stale(&view, dialled, reached),
+                is_stale(&view, destination, reached),
                 expected,
-                "{dialled} {reached}"
+                "{destination} {reached}"
             );
         }
     }
@@ -246,14 +246,14 @@ mod tests {
     #[test]
     fn many_suspects_share_a_dump_by_their_address_or_their_port() {
         let dumps = |family, suspect: fn(u16) -> String| {
-            let suspects = (1..=5).map(|n| Suspect::Reached(socket(&suspect(n))));
+            let suspects = (1..=5).map(|n| Suspect::Backend(socket(&suspect(n))));
             let view = View {
                 suspects: suspects.collect(),
                 ..View::default()
             };
             view.dumps(family)
         };
-        let only = |text| [Some(Suspect::Reached(socket(text)))];
+        let only = |text| [Some(Suspect::Backend(socket(text)))];
         assert_eq!(
             dumps(Family::V4, |n| format!("10.0.0.1:{n}")),
             only("10.0.0.1:0")

@@ -129,7 +129,7 @@ fn ruleset(lab: &Lab) -> Result<String> {
     Ok(all)
 }
 
-/// Runs `work` while each of `clients` keeps opening flows, which it gives.
+/// Runs `work` while each of `clients` keeps opening flows, which it returns.
 fn amid_new_flows(
     clients: &[(&Machine, &Service, Frontend)],
     work: impl FnOnce() -> Result<()>,
@@ -329,9 +329,9 @@ fn running_kube_proxy_is_named_and_its_flows_need_no_other_nat(lab: &Lab) -> Res
     node.run("nft flush ruleset")?;
     node.run("conntrack -F")?;
 
-    let log = scratch("rival")?.join("log");
+    let log = scratch("kube-proxy")?.join("log");
     let start = |name| node.enter(|| Daemon::spawn(&mut Mode::Nftables.command(lab, name)?, &log));
-    let rival = start("kube-proxy")?;
+    let running = start("kube-proxy")?;
     eventually("kube-proxy serves", || {
         pod.glance(Protocol::Udp, web.cluster_ip())?.answer()
     })?;
@@ -340,7 +340,7 @@ fn running_kube_proxy_is_named_and_its_flows_need_no_other_nat(lab: &Lab) -> Res
         Pair::open(&lab.outside_client, web.at(Frontend::NodePort(0)))?,
     ];
     node.agent.start()?;
-    let process = format!("process {}", rival.pid());
+    let process = format!("process {}", running.pid());
     node.agent.logs(&["kube-proxy is running", &process])?;
     ensure!(has_table("kube-proxy")?, "its rules have gone");
     pairs.push(Pair::open(node, web.cluster_ip())?);
@@ -348,15 +348,15 @@ fn running_kube_proxy_is_named_and_its_flows_need_no_other_nat(lab: &Lab) -> Res
 
     // A pod cannot see another's processes.
     node.agent.kill()?;
-    rival.terminate()?;
-    let rival = start("unseen")?;
+    running.terminate()?;
+    let running = start("unseen")?;
     eventually("it has its port", || node.agent.get(10249, "/proxyMode"))?;
     eventually("it is healthy", || node.agent.get(10256, "/healthz"))?;
     node.agent.start()?;
     node.agent.logs(&["kube-proxy is running", "port 10249"])?;
     all_go_on(&mut pairs)?;
 
-    rival.terminate()?;
+    running.terminate()?;
     eventually("its rules have given way to Sluice's", || {
         ensure!(has_table("inet sluice")? && !has_table("kube-proxy")?);
         Ok(())

@@ -59,7 +59,7 @@ impl Stream {
         Ok(stream)
     }
 
-    /// Gives the source that the backend saw last.
+    /// Returns the source that the backend saw last.
     fn talk_for(&self, time: Duration) -> Result<SocketAddr> {
         let start = Instant::now();
         loop {

@@ -72,7 +72,7 @@ pub fn on_each(
     })
 }
 
-/// Holds a long flow. Gives the answer of `backend`, which must be the same throughout.
+/// Holds a long flow. Returns the answer of `backend`, which must be the same throughout.
 pub fn converse(
     client: &Machine,
     protocol: Protocol,

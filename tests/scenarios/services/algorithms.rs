@@ -81,7 +81,7 @@ fn round_robin_spreads_to_within_one(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-/// Opens connections one after another, and gives each with its backend.
+/// Opens connections one after another, and returns each with its backend.
 fn hold(client: &Machine, web: &Service, count: usize) -> Result<Vec<(String, Connection)>> {
     let open = |_| {
         let mut connection = client.connect(web.at(Frontend::LoadBalancer))?;

@@ -15,7 +15,7 @@ use super::{Findings, Level, cluster_ips, warnings_or};
 use crate::{
     cli::as_agent::block_on,
     linux::route,
-    node::{devices::survey::survey, tuning::obstacles::Lookout},
+    node::{devices::survey::survey, tuning::obstacles::IpsecWatcher},
     takeover::{ipvs, kube_proxy, rules},
 };
 
@@ -96,7 +96,7 @@ pub fn routes() -> Result<Findings> {
 }
 
 pub fn ipsec() -> Result<Findings> {
-    let obstacles = block_on(async { Lookout::new()?.look() })?;
+    let obstacles = block_on(async { IpsecWatcher::new()?.look() })?;
     let warning = obstacles.contains(Obstacles::IPSEC).then(|| {
         "the node has IPsec policies: Services work, but no flow takes the fast path or is returned \
          directly"

@@ -21,7 +21,7 @@ use crate::{
     },
     config::Config,
     fast_path::rules,
-    node::tuning::obstacles::Lookout,
+    node::tuning::obstacles::IpsecWatcher,
 };
 
 #[derive(Default, Serialize)]
@@ -143,7 +143,7 @@ fn fast_path(wanted: FastPath) -> Result<(FastPath, Vec<String>)> {
     if wanted == FastPath::OFF {
         return Ok((wanted, vec!["--fast-path is off".to_owned()]));
     }
-    if Lookout::new()?.look()?.contains(Obstacles::IPSEC) {
+    if IpsecWatcher::new()?.look()?.contains(Obstacles::IPSEC) {
         let reason = "the node has IPsec policies".to_owned();
         return Ok((FastPath::OFF, vec![reason]));
     }

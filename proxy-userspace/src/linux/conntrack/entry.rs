@@ -88,7 +88,7 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// Gives `None` for a protocol that has no ports.
+    /// Returns `None` for a protocol that has no ports.
     pub(super) fn parse(entry: Attributes<'_>) -> Option<Self> {
         let original = entry.nested(ORIGINAL);
         let zone = entry.be16(ZONE).or_else(|| original.be16(tuple::ZONE));
@@ -178,9 +178,9 @@ pub(super) fn write_address(writer: &mut Writer, [v4, v6]: [u16; 2], address: Ad
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Suspect {
     /// Those for this socket. With the unspecified address, for this port.
-    Dialled(L4Addr),
+    Frontend(L4Addr),
     /// Those whose replies come from this one.
-    Reached(L4Addr),
+    Backend(L4Addr),
 }
 
 pub(super) fn only_udp(request: &mut Writer, suspect: Option<Suspect>) {
@@ -190,8 +190,8 @@ pub(super) fn only_udp(request: &mut Writer, suspect: Option<Suspect>) {
     // The tuples have the same numbers in the filter as in the entry.
     let (direction, end, socket) = match suspect {
         None => (ORIGINAL, 1, None),
-        Some(Suspect::Dialled(socket)) => (ORIGINAL, 1, Some(socket)),
-        Some(Suspect::Reached(socket)) => (REPLY, 0, Some(socket)),
+        Some(Suspect::Frontend(socket)) => (ORIGINAL, 1, Some(socket)),
+        Some(Suspect::Backend(socket)) => (REPLY, 0, Some(socket)),
     };
     let mut fields = BY_PROTOCOL;
     request.nest(direction, |wanted| {

@@ -36,7 +36,7 @@ impl Subscription {
         Ok(Self(registered.map_err(io::Error::from)?))
     }
 
-    /// Waits for messages, and takes those behind them too. Gives `None` if some were lost, and
+    /// Waits for messages, and takes those behind them too. Returns `None` if some were lost, and
     /// then empties the queue. It is safe to cancel.
     pub async fn receive(&self) -> io::Result<Option<Vec<u8>>> {
         const MOST_DATAGRAMS: usize = 1024;

@@ -16,13 +16,13 @@ use crate::linux::{
 const MOST_MOVES: u8 = 4;
 
 impl Devices {
-    /// Takes the census, and forgets each attachment that is no more. Gives whether the devices
+    /// Scans the hooks, and forgets each attachment that is no more. Returns whether the devices
     /// must be covered again.
     pub(super) fn audit_hooks(&mut self, network: &Network) -> bool {
-        self.census.read_tcx(network, self.attacher.programs.ids());
+        self.scan.read_tcx(network, self.attacher.programs.ids());
         let mut has_news = false;
         for (&index, link) in &network.links {
-            let guard = self.census.guard(network, index);
+            let guard = self.scan.guard(network, index);
             has_news |= self.guards.get(&index) != Some(&guard);
             self.guards.insert(index, guard);
             has_news |= self.audit_device(index, &link.name);
@@ -31,8 +31,7 @@ impl Devices {
     }
 
     fn audit_device(&mut self, index: u32, name: &str) -> bool {
-        let (Some(placed), Some(occupants)) =
-            (self.attached.get_mut(&index), self.census.0.get(&index))
+        let (Some(placed), Some(hooks)) = (self.attached.get_mut(&index), self.scan.0.get(&index))
         else {
             return false;
         };
@@ -43,7 +42,7 @@ impl Devices {
             let Some(program) = placed.placement.on(hook) else {
                 continue;
             };
-            let chain = occupants.on(hook);
+            let chain = hooks.on(hook);
             let filters = if uses_tcx { &chain.tcx } else { &chain.classic };
             match filters.iter().position(|filter| *filter == Filter::Ours) {
                 None => lost = Some(hook.name()),
@@ -69,7 +68,7 @@ impl Devices {
         std::mem::replace(&mut placed.is_overtaken, is_overtaken) != is_overtaken
     }
 
-    /// Gives whether the devices must be covered again.
+    /// Returns whether the devices must be covered again.
     pub(super) fn audit_pins_and_entries(&mut self) -> Result<bool> {
         // Whoever removes the pins may still be at it. The next audit tries again.
         let repinned = self.attacher.programs.repin(&self.maps);

@@ -38,7 +38,7 @@ pub struct Chain {
 }
 
 impl Chain {
-    fn stranger(&self) -> Option<String> {
+    fn first_foreign(&self) -> Option<String> {
         let named = |filters: &[Filter], noun| {
             filters.iter().find_map(|filter| match filter {
                 Filter::Foreign(kind) => Some(format!("a {kind} {noun}")),
@@ -50,13 +50,13 @@ impl Chain {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Occupants {
+pub struct DeviceHooks {
     pub ingress: Chain,
     pub egress: Chain,
     pub shaper: Option<String>,
 }
 
-impl Occupants {
+impl DeviceHooks {
     pub fn on(&self, hook: Hook) -> &Chain {
         match hook {
             Hook::Ingress => &self.ingress,
@@ -73,19 +73,19 @@ impl Occupants {
 }
 
 #[derive(Default)]
-pub struct Census(pub BTreeMap<u32, Occupants>);
+pub struct HookScan(pub BTreeMap<u32, DeviceHooks>);
 
-impl Census {
+impl HookScan {
     /// Classic TC announces its changes, so this need not be polled.
     pub fn read_classic(&mut self, classic: &mut Classic) -> Result<()> {
         self.0.clear();
         for (device, qdiscs) in classic.qdiscs()? {
-            let occupants = self.0.entry(device).or_default();
+            let hooks = self.0.entry(device).or_default();
             for hook in Hook::BOTH {
-                occupants.on_mut(hook).classic = classic.filters(device, &qdiscs, hook)?;
+                hooks.on_mut(hook).classic = classic.filters(device, &qdiscs, hook)?;
             }
             let mut queues = qdiscs.queues.into_iter();
-            occupants.shaper = queues.find(|kind| !PLAIN_QUEUES.contains(&kind.as_str()));
+            hooks.shaper = queues.find(|kind| !PLAIN_QUEUES.contains(&kind.as_str()));
         }
         Ok(())
     }
@@ -103,8 +103,8 @@ impl Census {
                         Filter::Foreign("TCX".to_owned())
                     }
                 };
-                let occupants = self.0.entry(device).or_default();
-                occupants.on_mut(hook).tcx = ids.iter().map(whose).collect();
+                let hooks = self.0.entry(device).or_default();
+                hooks.on_mut(hook).tcx = ids.iter().map(whose).collect();
             }
         }
     }
@@ -127,21 +127,20 @@ impl Census {
 
         let (mut role, mut reasons) = (DeviceRole::empty(), Vec::new());
         for index in [device].into_iter().chain(bridge).chain(members) {
-            let (Some(occupants), Some(link)) = (self.0.get(&index), network.links.get(&index))
-            else {
+            let (Some(hooks), Some(link)) = (self.0.get(&index), network.links.get(&index)) else {
                 continue;
             };
-            let shaper = (occupants.shaper.as_ref()).map(|kind| format!("a {kind} qdisc"));
+            let shaper = (hooks.shaper.as_ref()).map(|kind| format!("a {kind} qdisc"));
             for (guarded, side, reason) in [
                 (
                     DeviceRole::GUARDED_IN,
                     "ingress",
-                    occupants.ingress.stranger(),
+                    hooks.ingress.first_foreign(),
                 ),
                 (
                     DeviceRole::GUARDED_OUT,
                     "egress",
-                    occupants.egress.stranger().or(shaper),
+                    hooks.egress.first_foreign().or(shaper),
                 ),
             ] {
                 let Some(reason) = reason else { continue };

@@ -13,13 +13,13 @@ use crate::{
     linux::netlink::{Header, Netlink, Subscription, errno},
 };
 
-pub struct Lookout {
+pub struct IpsecWatcher {
     /// `None` on a kernel without IPsec.
     xfrm: Option<(Netlink, Subscription)>,
     known: Obstacles,
 }
 
-impl Lookout {
+impl IpsecWatcher {
     pub fn new() -> Result<Self> {
         const POLICY_GROUP: u32 = 4;
         let xfrm = match Netlink::open(NETLINK_XFRM) {
@@ -32,7 +32,7 @@ impl Lookout {
         })
     }
 
-    /// Gives the present obstacles, and logs those that are news.
+    /// Returns the present obstacles, and logs those that are news.
     pub fn look(&mut self) -> Result<Obstacles> {
         let mut found = Obstacles::empty();
         if let Some((netlink, _)) = &mut self.xfrm {

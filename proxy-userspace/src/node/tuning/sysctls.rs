@@ -31,7 +31,7 @@ impl Sysctls {
         text.trim().parse().ok()
     }
 
-    /// Gives whether the value was written. A node without conntrack has nothing to set.
+    /// Returns whether the value was written. A node without conntrack has nothing to set.
     pub fn set(&mut self, name: &str, value: u64) -> bool {
         let Some(now) = self.get(name).filter(|&now| now != value) else {
             return false;

@@ -7,7 +7,7 @@ use proxy_common::node::{Attachment, Device, DeviceRole, Obstacles};
 
 use crate::{
     agent::configuration::shell,
-    lifecycle::restarts::kernel::{Place, Stranger, becomes, entries, index_of, settings},
+    lifecycle::restarts::kernel::{ForeignProgram, Place, becomes, entries, index_of, settings},
 };
 
 const CONNTRACK: &str = "/proc/sys/net/netfilter/nf_conntrack";
@@ -149,7 +149,7 @@ fn filters_and_shapers_guard_their_devices(lab: &Lab) -> Result<()> {
     }
 
     let epoch = settings(node)?.epochs.routes;
-    let stranger = (Stranger::new(None)?.on(node, "port", Ingress, Place::Last)?).on(
+    let foreign = (ForeignProgram::new(None)?.on(node, "port", Ingress, Place::Last)?).on(
         node,
         "port",
         Egress,
@@ -162,7 +162,7 @@ fn filters_and_shapers_guard_their_devices(lab: &Lab) -> Result<()> {
     becomes("the epoch's change", &true, || {
         Ok(settings(node)?.epochs.routes != epoch)
     })?;
-    drop(stranger);
+    drop(foreign);
     is(NONE, "")?;
     node.ip("link delete port\nlink delete switch")
 }

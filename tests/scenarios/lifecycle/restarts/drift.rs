@@ -9,8 +9,8 @@ use proxy_common::node::{Attachment, Device, Hooks};
 
 use super::{
     kernel::{
-        PINS, Place, Stranger, await_all_pinned, becomes, entries, index_of, pinned_ids, spelt,
-        tcx_chain,
+        ForeignProgram, PINS, Place, await_all_pinned, becomes, entries, index_of, pinned_ids,
+        spelt, tcx_chain,
     },
     traffic::{Stage, check_all},
     with_xdp,
@@ -126,7 +126,7 @@ fn program_put_ahead_is_overtaken_with_no_gap(lab: &Lab) -> Result<()> {
     let (node, stage) = (lab.node(0), Stage::new(lab)?);
     let (mut held, link) = (stage.hold(1)?, stage.client.link());
     stage.under_load(&mut held, || {
-        let _ahead = (Stranger::new(None)?.on(node, link, Ingress, Place::First)?).on(
+        let _ahead = (ForeignProgram::new(None)?.on(node, link, Ingress, Place::First)?).on(
             node,
             link,
             Egress,
@@ -176,15 +176,15 @@ fn lost_filter_comes_back_and_one_ahead_is_reported(lab: &Lab) -> Result<()> {
 fn restarts_leave_other_programs_and_one_copy_of_ours(lab: &Lab) -> Result<()> {
     let (node, stage) = (lab.node(0), Stage::new(lab)?);
     let senders: [&Machine; 3] = [&lab.router, &lab.outside_server, &lab.outside_client];
-    let stranger = |n: usize, place| {
-        Stranger::new(Some(senders[n].address(Family::V4)))?.on(node, UPLINK, Ingress, place)
+    let foreign = |n: usize, place| {
+        ForeignProgram::new(Some(senders[n].address(Family::V4)))?.on(node, UPLINK, Ingress, place)
     };
     node.agent.stop()?;
     node.run(&format!("tc qdisc add dev {UPLINK} clsact"))?;
     let strangers = [
-        stranger(0, Place::First)?,
-        stranger(1, Place::Last)?,
-        stranger(2, Place::Classic)?,
+        foreign(0, Place::First)?,
+        foreign(1, Place::Last)?,
+        foreign(2, Place::Classic)?,
     ];
 
     for round in 1..=10 {
@@ -196,7 +196,7 @@ fn restarts_leave_other_programs_and_one_copy_of_ours(lab: &Lab) -> Result<()> {
         let counts = || {
             strangers
                 .iter()
-                .map(Stranger::count)
+                .map(ForeignProgram::count)
                 .collect::<Result<Vec<_>>>()
         };
         becomes("the strangers' counts", &[round; 3], counts)?;

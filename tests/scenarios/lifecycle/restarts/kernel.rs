@@ -63,7 +63,7 @@ pub fn tcx_chain(node: &Machine, device: &str, hook: TcAttachType) -> Result<Vec
     Ok(names.map(str::to_owned).collect())
 }
 
-/// Waits until `read` gives `expected`.
+/// Waits until `read` returns `expected`.
 pub fn becomes<T, U>(what: &str, expected: &U, read: impl Fn() -> Result<T>) -> Result<()>
 where
     T: PartialEq<U> + std::fmt::Debug,
@@ -84,12 +84,12 @@ pub enum Place {
 }
 
 /// Another's TC program, until it is dropped. It counts and drops the UDP of one IPv4 client.
-pub struct Stranger(Ebpf);
+pub struct ForeignProgram(Ebpf);
 
-impl Stranger {
+impl ForeignProgram {
     pub fn new(client: Option<IpAddr>) -> Result<Self> {
         let object = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/lab-probes.o"));
-        let mut stranger = Self(EbpfLoader::new().load(object)?);
+        let mut foreign = Self(EbpfLoader::new().load(object)?);
         let load = Load {
             client: match client {
                 Some(IpAddr::V4(client)) => client.octets(),
@@ -99,9 +99,9 @@ impl Stranger {
             backend: [0; 4],
             backend_port: [0; 2],
         };
-        Array::try_from(stranger.0.map_mut("LOAD").context("no LOAD")?)?.set(0, load, 0)?;
-        stranger.program()?.load()?;
-        Ok(stranger)
+        Array::try_from(foreign.0.map_mut("LOAD").context("no LOAD")?)?.set(0, load, 0)?;
+        foreign.program()?.load()?;
+        Ok(foreign)
     }
 
     /// [`Place::Classic`] needs a qdisc, and lasts as long as that does.

@@ -97,7 +97,7 @@ impl Roster {
         all.insert(backend.name().to_owned(), standing);
     }
 
-    /// Fails if what `pick` gives was removed before it began.
+    /// Fails if what `pick` returns was removed before it began.
     fn picks_well<T>(
         &self,
         pick: impl FnOnce() -> Result<T>,

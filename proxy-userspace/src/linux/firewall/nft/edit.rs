@@ -23,7 +23,7 @@ const RULE_POSITION: u16 = 6;
 const JUMP: u32 = (-3_i32).cast_unsigned();
 
 impl Table {
-    /// Gives whether there was anything to do.
+    /// Returns whether there was anything to do.
     pub(super) fn apply(&self, edit: &Edit) -> Result<bool> {
         if edit.is_empty() {
             return Ok(false);
