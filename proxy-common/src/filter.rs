@@ -1,116 +1,92 @@
-//! Tells the programs which tuples conntrack may have, so that no flow of their own takes one.
+//! A Bloom filter of tuples, which has false positives and no false negatives.
 //!
-//! The filter has false positives, which cost speed, and no false negatives. Its older half is a
-//! bitmap that the agent builds from a dump of conntrack. Its younger half is for the flows since
-//! then: the programs stamp each with the present round, and a round ends after each dump.
-
-use bytemuck::{Pod, Zeroable};
+//! One tells the programs which tuples conntrack may have, so that no flow of their own takes one.
+//! Another spares most packets the search for an entry of the fast path.
+//!
+//! Each word has a recent half and an old one. Whoever adds a tuple marks the recent half. To get
+//! rid of the tuples that have gone, the agent adds all that are left, and then [ages](aged) each
+//! word.
 
 use crate::net::Tuple;
 
-const DUMPED_WORDS: usize = 1 << 16;
-const STAMPS: usize = 1 << 20;
+/// The sizes of the two filters.
+pub const CONNTRACK_WORDS: usize = 1 << 17;
+pub const FAST_WORDS: usize = 1 << 12;
 
 /// A tuple's place, which is the same for both of its directions.
-///
-/// Each half of the filter has two marks for it, within one cache line. With a single mark, the
-/// flows that a false positive sends to the kernel path would soon fill the filter by themselves.
 #[derive(Clone, Copy)]
-pub struct Place([u32; 2]);
+pub struct Place(u64);
 
 impl Place {
-    const LINE: u32 = u64::BITS;
-
     pub fn of(tuple: &Tuple) -> Self {
-        let sum = tuple.digest().wrapping_add(tuple.reversed().digest());
-        let (first, other) = ((sum >> 42) as u32, (sum >> 36 & 0xff) as u32);
-        Self([first, first ^ (other % Self::LINE)])
+        Self(tuple.from().digest().wrapping_add(tuple.to().digest()))
     }
 
-    /// The index of its word in the bitmap, and its bits there.
-    fn bits(self) -> (usize, u64) {
-        let [first, second] = self.0;
-        let bits = 1 << (first % Self::LINE) | 1 << (second % Self::LINE);
-        ((first / Self::LINE) as usize % DUMPED_WORDS, bits)
-    }
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(transparent)]
-pub struct Dumped([u64; DUMPED_WORDS]);
-
-impl Dumped {
-    pub fn insert(&mut self, place: Place) {
-        let (index, bits) = place.bits();
-        if let Some(word) = self.0.get_mut(index) {
-            *word |= bits;
-        }
+    /// In a filter of so many `words`, which is a power of two.
+    #[expect(clippy::cast_possible_truncation, reason = "at most 17 bits are left")]
+    pub fn index(self, words: usize) -> u32 {
+        (self.0 >> (u64::BITS - words.ilog2())) as u32
     }
 
-    pub fn contains(&self, place: Place) -> bool {
-        let (index, bits) = place.bits();
-        self.0.get(index).is_none_or(|word| word & bits == bits)
+    /// What adding the tuple sets in its word. With a single mark, the flows that a false positive
+    /// sends to the kernel path would soon fill the filter by themselves.
+    pub fn marks(self) -> u64 {
+        let mark = |from: u32| 1 << (self.0 >> from & 31);
+        mark(32) | mark(37) | mark(42)
+    }
+
+    pub fn is_in(self, word: u64) -> bool {
+        self.marks() & !(word | word >> u32::BITS) == 0
     }
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(transparent)]
-pub struct Stamps([u8; STAMPS]);
-
-impl Stamps {
-    pub fn insert(&mut self, Place(marks): Place, round: u8) {
-        for mark in marks {
-            // A needless write would take the line from the other CPUs.
-            let stamp = self.0.get_mut(mark as usize % STAMPS);
-            if let Some(stamp) = stamp.filter(|stamp| **stamp != round) {
-                *stamp = round;
-            }
-        }
-    }
-
-    /// The last round counts too, since the dump that ended it may have missed its latest flows.
-    pub fn contains(&self, Place([first, second]): Place, round: u8) -> bool {
-        let is_fresh = |mark: u32| {
-            let stamp = self.0.get(mark as usize % STAMPS);
-            stamp.is_none_or(|&stamp| stamp != 0 && (stamp == round || next_round(stamp) == round))
-        };
-        is_fresh(first) && is_fresh(second)
-    }
-}
-
-/// No round is 0, which is the stamp of a place that has never been used.
-pub fn next_round(round: u8) -> u8 {
-    round.wrapping_add(1).max(1)
+/// The word without its old half, whose place the recent half takes.
+pub fn aged(word: u64) -> u64 {
+    word << u32::BITS
 }
 
 #[cfg(test)]
 mod tests {
-    use core::net::IpAddr;
+    use core::net::{IpAddr, Ipv4Addr};
 
     use proptest::prelude::*;
 
     use super::*;
     use crate::net::{L4Addr, Protocol};
 
+    fn tuple(ips: [IpAddr; 2], ports: [u16; 2]) -> Tuple {
+        let end = |ip: IpAddr, port| L4Addr::new(ip.into(), port, Protocol::TCP);
+        Tuple::new(end(ips[0], ports[0]), end(ips[1], ports[1]))
+    }
+
     proptest! {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn a_tuple_is_found_both_ways_until_the_dump_after_next(
-            ips: [IpAddr; 2], ports: [u16; 2], round in 1..=u8::MAX,
-        ) {
-            let [from, to] = [(ips[0], ports[0]), (ips[1], ports[1])]
-                .map(|(ip, port)| L4Addr::new(ip.into(), port, Protocol::TCP));
-            let (place, back) = (Place::of(&Tuple::new(from, to)), Place::of(&Tuple::new(to, from)));
-            let (mut dumped, mut stamps) = (Box::new(Dumped::zeroed()), vec![0_u8; size_of::<Stamps>()]);
-            let stamps: &mut Stamps = bytemuck::from_bytes_mut(&mut stamps);
-            prop_assert!(!dumped.contains(back) && !stamps.contains(back, round));
-            prop_assert!(!stamps.contains(back, 0), "on a node that has had no round");
-            dumped.insert(place);
-            stamps.insert(place, round);
-            let rounds = [round, next_round(round), next_round(next_round(round))];
-            prop_assert!(dumped.contains(back));
-            prop_assert_eq!(rounds.map(|round| stamps.contains(back, round)), [true, true, false]);
+        fn a_tuple_is_found_both_ways_until_it_has_aged_twice(ips: [IpAddr; 2], ports: [u16; 2]) {
+            let tuple = tuple(ips, ports);
+            let (place, back) = (Place::of(&tuple), Place::of(&tuple.reversed()));
+            prop_assert_eq!(place.index(CONNTRACK_WORDS), back.index(CONNTRACK_WORDS));
+            let word = place.marks();
+            let words = [0, word, aged(word), aged(aged(word))];
+            prop_assert_eq!(words.map(|word| back.is_in(word)), [false, true, true, false]);
         }
+    }
+
+    #[test]
+    fn a_busy_nodes_tuples_bar_few_others() {
+        let place = |flow: u32| {
+            let pod = Ipv4Addr::new(10, 244, 1, (flow % 100).try_into().unwrap());
+            let port = u16::try_from(32_768 + flow / 100).unwrap();
+            let place = Place::of(&tuple([pod.into(), [10, 96, 0, 10].into()], [port, 53]));
+            (place, place.index(CONNTRACK_WORDS) as usize)
+        };
+        let mut words = vec![0; CONNTRACK_WORDS];
+        for (place, index) in (0..200_000).map(place) {
+            *words.get_mut(index).unwrap() |= place.marks();
+        }
+        let others = (200_000..300_000).map(place);
+        let barred = others.filter(|&(place, index)| place.is_in(*words.get(index).unwrap()));
+        assert!(barred.count() < 1500);
     }
 }

@@ -2,13 +2,16 @@
 //! expires.
 //!
 //! Most flows have none. A record is filed under the flow's *key*, the tuple that the client sent.
-//! If the programs translate the replies, a [`ReverseEntry`] leads from their tuple to the record.
+//! If the programs translate the replies, a [`ReverseEntry`] leads from their tuple to the record,
+//! unless that is a [young](crate::young) flow's.
 
+mod in_use;
 #[cfg(test)]
 mod tests;
 
 use bytemuck::{Pod, Zeroable, cast};
 
+pub use self::in_use::InUse;
 use crate::{
     hop::NextHop,
     net::{Address, L4Addr, Protocol, Tuple},
@@ -100,43 +103,8 @@ flags! {
         const COUNTED = 1 << 1;
         /// A bridge would hand its replies straight to the client, past conntrack.
         const DETOURED = 1 << 2;
-    }
-}
-
-/// The roles that any record in these maps has ever had. The programs look for no others.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-#[repr(C, align(8))]
-pub struct InUse([u8; 8]);
-
-impl InUse {
-    pub fn is_empty(self) -> bool {
-        cast::<_, u64>(self) == 0
-    }
-
-    pub fn has(self, Role(role): Role) -> bool {
-        self.0
-            .get(usize::from(role))
-            .is_some_and(|&is_used| is_used != 0)
-    }
-
-    /// Whether every record is of an owned flow that keeps its source. Such a flow is forwarded, so
-    /// no packet from the node or to it has anything to do with one.
-    pub fn has_only_pods_flows(self) -> bool {
-        u64::from_le_bytes(self.0) >> 8 == 0
-    }
-
-    /// Each role has a byte, so that two CPUs cannot undo each other's.
-    pub fn insert(&mut self, key: &Tuple, flow: &Flow) {
-        const MASQUERADED: usize = 7;
-        let mut set = |index: usize| {
-            if let Some(is_used) = self.0.get_mut(index).filter(|is_used| **is_used == 0) {
-                *is_used = 1;
-            }
-        };
-        set(flow.role.0.into());
-        if flow.is_masqueraded(key) {
-            set(MASQUERADED);
-        }
+        /// The record is in the table of young flows, which it never leaves for a map.
+        const YOUNG = 1 << 3;
     }
 }
 
@@ -342,9 +310,14 @@ impl Flow {
             }
     }
 
+    pub fn is_in_the_wrong_map(&self, protocol: Protocol) -> bool {
+        !self.mode.contains(Mode::YOUNG)
+            && self.must_be_kept(protocol) != self.mode.contains(Mode::KEPT)
+    }
+
     /// Whether it is in the wrong map, or closed and still counted as its backend's load.
     pub fn is_unsettled(&self, protocol: Protocol) -> bool {
-        self.must_be_kept(protocol) != self.mode.contains(Mode::KEPT)
+        self.is_in_the_wrong_map(protocol)
             || self.mode.contains(Mode::COUNTED) && self.phase(protocol) == Phase::Closed
     }
 

@@ -42,6 +42,7 @@ pub mod segment;
 pub mod service;
 pub mod time;
 pub mod verdict;
+pub mod young;
 
 /// Changes whenever a pinned map's key or value changes its size or meaning.
 pub const LAYOUT_VERSION: u32 = 3;

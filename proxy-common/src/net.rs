@@ -8,6 +8,8 @@ use core::{
 
 use bytemuck::{Pod, Zeroable, cast};
 
+const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+
 /// An IPv6 address, or an IPv4 address in its mapped form `::ffff:a.b.c.d`.
 #[derive(Clone, Copy, Default, Eq, Pod, Zeroable)]
 #[repr(C, align(8))]
@@ -51,6 +53,12 @@ impl Address {
         } else {
             Self::default()
         }
+    }
+
+    /// As [`Tuple::digest`].
+    pub fn digest(&self) -> u64 {
+        let [high, low]: [u64; 2] = cast(*self);
+        (high ^ low).swap_bytes().wrapping_mul(GOLDEN_RATIO)
     }
 
     pub fn ip(&self) -> IpAddr {
@@ -154,6 +162,12 @@ impl L4Addr {
     pub fn addr(&self) -> SocketAddr {
         SocketAddr::new(self.address.ip(), self.port)
     }
+
+    /// As [`Tuple::digest`].
+    pub fn digest(&self) -> u64 {
+        let rest = u64::from(self.port) | u64::from(self.protocol.number) << 16;
+        (self.address.digest().rotate_left(32) ^ rest).wrapping_mul(GOLDEN_RATIO)
+    }
 }
 
 impl fmt::Display for L4Addr {
@@ -217,7 +231,6 @@ impl Tuple {
 
     /// Cheap, and neither secret nor stable between versions. Its upper bits are the best.
     pub fn digest(&self) -> u64 {
-        const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
         let [a, b, c, d, rest] = self.words();
         let addresses = (a ^ b ^ (c ^ d).rotate_left(32)).wrapping_mul(GOLDEN_RATIO);
         (addresses.rotate_left(32) ^ rest).wrapping_mul(GOLDEN_RATIO)

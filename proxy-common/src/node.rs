@@ -132,10 +132,9 @@ pub struct Settings {
     pub clearance: Clearance,
     pub obstacles: Obstacles,
     pub unfiltered_bridges: UnfilteredBridges,
-    /// The [tuple filter](crate::filter)'s present round.
-    pub round: u8,
     /// Not 0 while the flows are copied to other maps. New ones take the kernel path.
     pub is_frozen: u8,
+    pub padding: u8,
 }
 
 impl Settings {
@@ -156,6 +155,12 @@ flags! {
         const LOAD_BALANCER = 1 << 4;
         const EXTERNAL_IP = 1 << 5;
     }
+}
+
+impl AddressRole {
+    pub const OF_SERVICES: Self = Self::CLUSTER_IP
+        .union(Self::LOAD_BALANCER)
+        .union(Self::EXTERNAL_IP);
 }
 
 flags! {

@@ -7,7 +7,7 @@ use proxy_common::{
     fast::FastEntry,
     flow::{Flow, InUse},
     hop::NextHop,
-    net::{L4Addr, Protocol, Tuple},
+    net::{Address, L4Addr, Protocol, Tuple},
     node::{AddressRole, Settings},
     service::{ClientPolicy, ServiceId},
     time::Instant,
@@ -18,7 +18,7 @@ use crate::{
     bpf::{
         self,
         global::{Argument, references},
-        maps::{IN_USE, SETTINGS, fetch_add},
+        maps::{IN_USE, SETTINGS, fetch_add, role_of},
     },
     packet::{encap::DsrHeader, headers::Be16, parse::Packet},
 };
@@ -74,12 +74,28 @@ pub struct Context {
     pub verdict: Verdict,
     /// Where a trial's packet was seen to leave, while the FIB is asked.
     pub seen_hop: NextHop,
+    /// Of a flow that is being opened by the FIB.
+    pub mtu_of_replies: u16,
     /// A hop for XDP, before it is filed.
     pub known_hop: [u64; 9],
     pub query: Query,
     pub quote: Quote,
+    /// The state of [`Self::roll`].
+    dice: u64,
+    /// The destinations that this CPU has lately seen.
+    known_roles: [KnownRole; KNOWN_ROLES],
     /// How many programs on this CPU want the context, where that can be more than one.
     takers: u32,
+}
+
+const KNOWN_ROLES: usize = 64;
+
+/// A copy of an entry of `addresses`, or of its absence, for the epoch in which it was read.
+#[repr(C)]
+struct KnownRole {
+    address: Address,
+    epoch: u32,
+    role: AddressRole,
 }
 
 /// The packet's part in earning a verdict.
@@ -168,6 +184,31 @@ impl Context {
         self.in_use = *IN_USE.get(0)?;
         self.now = bpf::now();
         Some(())
+    }
+
+    /// Sets the role of the packet's destination, mostly with no search in a hash map.
+    #[inline(always)]
+    pub fn find_role(&mut self) {
+        let (address, epoch) = (
+            &self.packet.tuple.destination,
+            self.settings.epochs.services,
+        );
+        let place = black_box(address.digest() >> 58) as usize % KNOWN_ROLES;
+        let Some(known) = self.known_roles.get_mut(place) else {
+            return;
+        };
+        if known.address != *address || known.epoch != epoch {
+            (known.address, known.epoch, known.role) = (*address, epoch, role_of(address));
+        }
+        self.role = known.role;
+    }
+
+    /// A number that is random enough for sampling, at less cost than a helper's.
+    #[inline(always)]
+    pub fn roll(&mut self) -> u32 {
+        const MULTIPLIER: u64 = 6_364_136_223_846_793_005;
+        self.dice = self.dice.wrapping_mul(MULTIPLIER).wrapping_add(1);
+        (self.dice >> 48) as u32
     }
 }
 

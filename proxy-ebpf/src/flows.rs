@@ -1,4 +1,4 @@
-//! Inserts flow records, rechecks them, moves them between the two maps, and removes them.
+//! Finds flow records, inserts and rechecks them, moves them between the two maps, and removes them.
 //!
 //! The submodules keep the programs' other state about flows.
 
@@ -9,6 +9,9 @@ pub mod hops;
 pub mod reverse;
 pub mod tickets;
 pub mod verdicts;
+pub mod young;
+
+use core::hint::black_box;
 
 use proxy_common::{
     counter::Counter,
@@ -23,13 +26,39 @@ use crate::{
     bpf::{
         self,
         global::{global, on_stack},
-        maps::{FLOWS, Find as _, IN_USE, NODES, count, value},
+        maps::{FLOWS, Find as _, IN_USE, NODES, REVERSE, count, value},
     },
     context::Context,
     lb::{algorithms, balance},
     observe,
     packet::parse::{Kind, Part},
 };
+
+/// The record with the context's key, if any of its kind was in use when the packet came.
+#[inline(always)]
+pub fn find(cx: &Context) -> Option<&'static mut Flow> {
+    let young = cx.in_use.has_young().then(|| young::find(&cx.key));
+    young
+        .flatten()
+        .or_else(|| cx.in_use.has_hashed().then(|| FLOWS.find(&cx.key))?)
+}
+
+/// The record of the flow that the context's packet answers. Its key becomes the context's.
+#[inline(always)]
+pub fn find_answered(cx: &mut Context) -> Option<&'static mut Flow> {
+    let reply = &cx.packet.tuple;
+    let flow = if cx.in_use.has_young()
+        && let Some(record) = young::owner(reply)
+    {
+        cx.key = record.key;
+        &mut black_box(record).flow
+    } else {
+        cx.key = (cx.in_use.has_reverse_entries().then(|| REVERSE.find(reply)))??.key;
+        // A record that is moving between the maps can slip past one search, but not two.
+        FLOWS.find(&cx.key).or_else(|| FLOWS.find(&cx.key))?
+    };
+    flow.answers_to(reply).then_some(flow)
+}
 
 /// Whether `flow` is still the record with the context's key, after all that was read from it.
 #[inline(always)]
@@ -74,7 +103,8 @@ global!(
             count(Counter::FlowsHealed);
             observe::flow(cx, flow, EventKind::HEALED);
         }
-        if is_over || is_astray || !flow.mode.contains(Mode::KEPT) && !reverse::renew(cx, flow) {
+        let may_have_lost_reverse = !flow.mode.intersects(Mode::KEPT | Mode::YOUNG);
+        if is_over || is_astray || may_have_lost_reverse && !reverse::renew(cx, flow) {
             end(cx, flow);
             return false;
         }
@@ -116,6 +146,9 @@ global!(
     /// Removes the record with the context's key.
     pub fn end(cx: &Context, flow: &mut Flow) {
         algorithms::count_out(flow);
+        if flow.mode.contains(Mode::YOUNG) {
+            return young::remove(&cx.key);
+        }
         reverse::give_up(cx, flow);
         FLOWS.remove(&cx.key);
     }
@@ -147,9 +180,7 @@ global!(
     /// another CPU has just added a record with its key.
     pub fn file(cx: &Context) -> bool {
         let flow = &cx.draft;
-        if let Some(in_use) = value(IN_USE.get_ptr_mut(0)) {
-            in_use.insert(&cx.key, flow);
-        }
+        announce_draft(cx);
         let is_filed = FLOWS.add(&cx.key, flow, flow.mode.contains(Mode::KEPT));
         if is_filed {
             algorithms::count_in(flow);
@@ -158,13 +189,38 @@ global!(
     }
 );
 
+global!(
+    /// Adds the draft of an owned flow that keeps its source. Fails as [`young::add`] does.
+    pub fn file_young(cx: &mut Context) -> bool {
+        cx.draft.mode.remove(Mode::KEPT);
+        cx.draft.mode.insert(Mode::YOUNG);
+        announce_draft(cx);
+        cx.translated = cx.draft.delivered(&cx.key).reversed();
+        let is_filed = !(cx.in_use.has_reverse_entries() && reverse::is_held(&cx.translated))
+            && young::add(cx);
+        if is_filed {
+            algorithms::count_in(&cx.draft);
+        }
+        is_filed
+    }
+);
+
+#[inline(always)]
+fn announce_draft(cx: &Context) {
+    if let Some(in_use) = value(IN_USE.get_ptr_mut(0)) {
+        in_use.insert(&cx.key, &cx.draft);
+    }
+}
+
 /// Follows the connection's state, and moves the record if it belongs in the other map. So this is
 /// the last thing to do with `flow`.
 #[inline(always)]
 pub fn track(cx: &mut Context, flow: &mut Flow, direction: Direction) {
     if cx.packet.kind == Kind::Transport {
         observe_packet(cx, flow, direction);
-        settle(cx, flow);
+        if flow.mode & (Mode::YOUNG | Mode::COUNTED) != Mode::YOUNG {
+            settle(cx, flow);
+        }
     }
 }
 
@@ -199,11 +255,11 @@ global!(
         if flow.phase(protocol) == Phase::Closed {
             algorithms::count_out(flow);
         }
-        let is_kept = flow.must_be_kept(protocol);
-        if is_kept == flow.mode.contains(Mode::KEPT) {
+        if !flow.is_in_the_wrong_map(protocol) {
             return;
         }
-        copy_to_draft(cx, flow);
+        let is_kept = !flow.mode.contains(Mode::KEPT);
+        bpf::copy(&mut cx.draft, flow);
         cx.draft.mode.set(Mode::KEPT, is_kept);
         if !is_intact(cx, flow) {
             return;
@@ -216,12 +272,5 @@ global!(
         } else if FLOWS.refile(&cx.key, &cx.draft, false) {
             reverse::refile(cx, &cx.draft, false);
         }
-    }
-);
-
-global!(
-    /// A call of its own, since the compiler copies by way of the stack.
-    fn copy_to_draft(cx: &mut Context, flow: &Flow) {
-        cx.draft = *flow;
     }
 );

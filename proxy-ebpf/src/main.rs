@@ -22,7 +22,7 @@
     reason = "a key or a value that is moved is copied to the stack"
 )]
 #![feature(core_intrinsics)]
-#![expect(internal_features, reason = "the only atomic addition that BPF has")]
+#![expect(internal_features, reason = "the only atomic operations that BPF has")]
 #![warn(clippy::indexing_slicing, clippy::unwrap_used, clippy::expect_used)]
 #![expect(clippy::inline_always, reason = "BPF cannot return a pair from a call")]
 

@@ -1,8 +1,10 @@
 //! What Sluice keeps in the kernel. It is all pinned, so it outlives the agent.
 
+pub mod filter;
 pub mod flows;
 mod growth;
 pub mod lookup;
+mod mapped;
 pub mod maps;
 pub mod migration;
 pub mod pins;

@@ -67,7 +67,7 @@ pub async fn run(maps: Arc<Maps>, level: FastPath) -> Result<()> {
             () = sleep_until(survey.next_tick().into()) => {}
         }
         let start = Instant::now();
-        let answered = answer(&maps, &mut conntrack, &mut survey, &requests);
+        let answered = answer(&maps, &mut conntrack, &requests);
         let rest = (start.elapsed() * REST_PER_BATCH).max(SHORTEST_REST);
         match answered.and(survey.tick(&maps, &mut conntrack)) {
             Ok(()) => sleep(rest).await,
@@ -86,12 +86,7 @@ pub async fn run(maps: Arc<Maps>, level: FastPath) -> Result<()> {
     }
 }
 
-fn answer(
-    maps: &Maps,
-    conntrack: &mut Conntrack,
-    survey: &mut Survey,
-    requests: &[Request],
-) -> Result<()> {
+fn answer(maps: &Maps, conntrack: &mut Conntrack, requests: &[Request]) -> Result<()> {
     let mut to_export = Vec::new();
     for Request { tuple, ask } in requests {
         match *ask {
@@ -102,7 +97,7 @@ fn answer(
         }
     }
     conntrack.flush()?;
-    survey.export(maps, conntrack, &to_export)
+    export::export(maps, conntrack, &to_export)
 }
 
 /// The entry would lead a later flow from the same port to a backend that may have gone.

@@ -1,10 +1,10 @@
 //! The maps that the agent pins, each under its name here, and safe access to them. A map that is
 //! not pinned is declared where it is used.
 
-use core::intrinsics::{AtomicOrdering, atomic_xadd};
+use core::intrinsics::{AtomicOrdering, atomic_or, atomic_xadd, atomic_xchg};
 
 use aya_ebpf::{
-    bindings::BPF_F_NO_PREALLOC,
+    bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC},
     btf_maps::{
         Array, ArrayOfMaps, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf, lpm_trie::Key,
     },
@@ -15,19 +15,23 @@ use proxy_common::{
     balance::MaglevPage,
     counter::{self, Counter},
     fast::FastEntry,
-    filter::{Dumped, Stamps},
+    filter::{CONNTRACK_WORDS, FAST_WORDS},
     flow::{Flow, InUse, ReverseEntry},
     net::{Address, Datagram, DatagramKey, L4Addr, Tuple},
     node::{AddressRole, Attachment, Device, DeviceRole, Settings},
     observe::{Event, Lease, Tally},
     request::{Ask, Request},
     service::{BackendKey, Frontend, Member, Service, ServiceId, ServiceName, Slot, Target},
+    young::{self, Bucket, Record},
 };
 
 use crate::bpf::tiers::Tiers;
 
 /// A hash map that takes memory for the entries it has, not for those it might have.
 pub type Sparse<K, V, const MAX: usize> = HashMap<K, V, MAX, { BPF_F_NO_PREALLOC as usize }>;
+
+/// An array that the agent maps into its memory, and changes with atomic operations.
+pub type Shared<V, const LENGTH: usize> = Array<V, LENGTH, { BPF_F_MMAPABLE as usize }>;
 
 /// Leads to a hash map that the agent replaces with a larger one when it is full.
 pub type Growing<K, V> = ArrayOfMaps<Sparse<K, V, 1>, 1>;
@@ -88,10 +92,7 @@ growing!(
 /// The addresses of the cluster's nodes, as a set, while any Service has direct server return.
 #[btf_map(name = "nodes")]
 pub static NODES: Sparse<Address, u8, MAX_SERVICE_PORTS> = Sparse::new();
-/// The older half of the tuple filter.
-#[btf_map(name = "dumped")]
-pub static DUMPED: Array<Dumped, 1> = Array::new();
-/// The devices that had their programs before that was made, as a set.
+/// The devices that had their programs before the last dump of conntrack, as a set.
 #[btf_map(name = "surveyed")]
 pub static SURVEYED: Sparse<u32, u8, MAX_DEVICES> = Sparse::new();
 
@@ -125,11 +126,18 @@ static SPENT_FLOWS: LruHashMap<Tuple, Flow, SIZED_AT_LOAD> = LruHashMap::new();
 static KEPT_REVERSE: Sparse<Tuple, ReverseEntry, SIZED_AT_LOAD> = Sparse::new();
 #[btf_map(name = "claims_lru")]
 static SPENT_REVERSE: LruHashMap<Tuple, ReverseEntry, SIZED_AT_LOAD> = LruHashMap::new();
+#[btf_map(name = "young_buckets")]
+pub static YOUNG_BUCKETS: Shared<Bucket, { young::BUCKETS }> = Shared::new();
+#[btf_map(name = "young_flows")]
+pub static YOUNG_FLOWS: Shared<Record, { young::SLOTS }> = Shared::new();
 #[btf_map(name = "in_use")]
-pub static IN_USE: Array<InUse, 1> = Array::new();
-/// The younger half of the tuple filter.
-#[btf_map(name = "stamps")]
-pub static STAMPS: Array<Stamps, 1> = Array::new();
+pub static IN_USE: Shared<InUse, 1> = Shared::new();
+/// The tuples that conntrack may have.
+#[btf_map(name = "ct_filter")]
+pub static CT_FILTER: Shared<u64, CONNTRACK_WORDS> = Shared::new();
+/// The tuples that `fast` may have.
+#[btf_map(name = "fast_filter")]
+pub static FAST_FILTER: Shared<u64, FAST_WORDS> = Shared::new();
 #[btf_map(name = "fragments")]
 pub static FRAGMENTS: LruHashMap<DatagramKey, Datagram, 4096> = LruHashMap::new();
 #[btf_map(name = "counters")]
@@ -191,6 +199,18 @@ pub fn count_many(counter: Counter, packets: u64) {
 pub fn fetch_add<T: Pod>(shared: &mut T, more: T) -> T {
     // SAFETY: A reference is valid and aligned. `AtomicU32` has no `fetch_add` on this target.
     unsafe { atomic_xadd::<_, _, { AtomicOrdering::SeqCst }>(shared, more) }
+}
+
+#[inline(always)]
+pub fn set_bits(shared: &mut u64, bits: u64) {
+    // SAFETY: As for `fetch_add`.
+    unsafe { atomic_or::<_, _, { AtomicOrdering::SeqCst }>(shared, bits) };
+}
+
+#[inline(always)]
+pub fn swap(shared: &mut u32, next: u32) -> u32 {
+    // SAFETY: As for `fetch_add`.
+    unsafe { atomic_xchg::<_, { AtomicOrdering::SeqCst }>(shared, next) }
 }
 
 /// What a lookup found, as a reference that is good until the program returns.

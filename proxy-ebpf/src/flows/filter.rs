@@ -1,45 +1,63 @@
-//! The programs' side of the [tuple filter](proxy_common::filter).
+//! The programs' side of the two [filters of tuples](proxy_common::filter).
 
-use core::hint::black_box;
-
-use proxy_common::{filter::Place, net::Tuple};
+use aya_ebpf::bindings::BPF_NOEXIST;
+use proxy_common::{fast::FastEntry, filter::Place, net::Tuple};
 
 use crate::{
     bpf::{
         global::global,
-        maps::{DUMPED, STAMPS, value},
+        maps::{CT_FILTER, FAST, FAST_FILTER, Find as _, Shared, set_bits, value},
     },
     context::Context,
 };
 
-/// The verifier must see the bounds, which the compiler would know to be needless.
 #[inline(always)]
-fn place_of(tuple: &Tuple) -> Place {
-    black_box(Place::of(tuple))
+fn insert<const WORDS: usize>(filter: &Shared<u64, WORDS>, tuple: &Tuple) {
+    let place = Place::of(tuple);
+    // A needless write would take the line from the other CPUs.
+    if let Some(word) = value(filter.get_ptr_mut(place.index(WORDS)))
+        && place.marks() & !*word != 0
+    {
+        set_bits(word, place.marks());
+    }
+}
+
+#[inline(always)]
+fn may_have<const WORDS: usize>(filter: &Shared<u64, WORDS>, tuple: &Tuple) -> bool {
+    let place = Place::of(tuple);
+    let word = filter.get(place.index(WORDS));
+    word.is_none_or(|&word| place.is_in(word))
 }
 
 /// For a packet that could open a flow on the kernel path.
 #[inline(always)]
 pub fn note(cx: &Context) {
     global!(
-        fn stamp(cx: &Context) {
-            if let Some(stamps) = value(STAMPS.get_ptr_mut(0)) {
-                stamps.insert(place_of(&cx.packet.tuple), cx.settings.round);
-            }
+        fn add(tuple: &Tuple) {
+            insert(&CT_FILTER, tuple);
         }
     );
     if cx.settings.fast_path.opens_flows() && cx.packet.can_open() {
-        stamp(cx);
+        add(&cx.packet.tuple);
     }
 }
 
 global!(
     /// Whether a flow on the kernel path may have this tuple, in either direction.
-    pub fn may_be_taken(cx: &Context, tuple: &Tuple) -> bool {
-        let place = place_of(tuple);
-        STAMPS
-            .get(0)
-            .is_none_or(|stamps| stamps.contains(place, cx.settings.round))
-            || DUMPED.get(0).is_none_or(|dumped| dumped.contains(place))
+    pub fn may_be_taken(tuple: &Tuple) -> bool {
+        may_have(&CT_FILTER, tuple)
     }
 );
+
+/// The fast path's entry for the packets with this tuple.
+#[inline(always)]
+pub fn find_entry(tuple: &Tuple) -> Option<&'static mut FastEntry> {
+    may_have(&FAST_FILTER, tuple).then(|| FAST.find_mut(tuple))?
+}
+
+/// Does nothing if there is one, or no room.
+#[inline(always)]
+pub fn add_entry(tuple: &Tuple, entry: &FastEntry) {
+    insert(&FAST_FILTER, tuple);
+    let _ = FAST.insert(tuple, entry, BPF_NOEXIST.into());
+}

@@ -12,10 +12,10 @@ use proxy_common::{
 use crate::{
     bpf::{
         global::global,
-        maps::{FLOWS, FRAGMENTS, Find as _, count_many, value},
+        maps::{FRAGMENTS, Find as _, count_many, value},
     },
     context::Context,
-    flows::reverse,
+    flows,
     packet::{
         parse::{self, Ip, Kind, Part},
         skb::Skb,
@@ -94,10 +94,8 @@ global!(
 
 global!(
     fn skips_conntrack(cx: &mut Context) -> bool {
-        let tuple = &cx.packet.tuple;
-        let flow = FLOWS
-            .find(tuple)
-            .or_else(|| reverse::owner(tuple, &mut cx.key));
+        cx.key = cx.packet.tuple;
+        let flow = flows::find(cx).or_else(|| flows::find_answered(cx));
         flow.is_some_and(|flow| flow.is_unknown_to_conntrack())
     }
 );

@@ -14,13 +14,11 @@ use crate::{
     lb::algorithms,
 };
 
-/// The flow that `reply` answers. Its key goes to `key`.
+/// Whether a flow in the hash maps gets the replies that have this tuple.
 #[inline(always)]
-pub fn owner(reply: &Tuple, key: &mut Tuple) -> Option<&'static mut Flow> {
-    *key = REVERSE.find(reply)?.key;
-    // A record that is moving between the maps can slip past one search, but not two.
-    let flow = FLOWS.find(key).or_else(|| FLOWS.find(key));
-    flow.filter(|flow| flow.answers_to(reply))
+pub fn is_held(reply: &Tuple) -> bool {
+    let holder = REVERSE.find(reply).and_then(|entry| FLOWS.find(&entry.key));
+    holder.is_some_and(|holder| holder.answers_to(reply))
 }
 
 global!(

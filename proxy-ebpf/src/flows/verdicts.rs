@@ -16,12 +16,14 @@ use crate::{
     context::Context,
 };
 
-const BITS: u32 = 13;
+const PACE_BITS: u32 = 13;
+/// Few trials wait at once, and every datagram looks here.
+const BITS: u32 = 10;
 
 #[btf_map(name = "verdicts")]
 static VERDICTS: LruHashMap<Pair, Verdict, { 1 << 14 }> = LruHashMap::new();
 #[btf_map(name = "paces")]
-static PACES: Array<Pace, { 1 << BITS }> = Array::new();
+static PACES: Array<Pace, { 1 << PACE_BITS }> = Array::new();
 /// Part of the digest of each answer that a trial waits for.
 #[btf_map(name = "awaited")]
 static AWAITED: Array<u32, { 1 << BITS }> = Array::new();
@@ -50,7 +52,7 @@ pub fn count_flow(cx: &Context) -> u32 {
     like.source_port = 0;
     let digest = like.digest();
     let (place, client) = (
-        (digest >> (u64::BITS - BITS)) as u32,
+        (digest >> (u64::BITS - PACE_BITS)) as u32,
         (digest >> 32 & 0xffff) as u16,
     );
     value(PACES.get_ptr_mut(place)).map_or(0, |pace| pace.count(client, cx.now))

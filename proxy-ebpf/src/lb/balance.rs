@@ -21,13 +21,15 @@ use crate::{
 /// NodePort.
 #[inline(always)]
 pub fn frontend_with(role: AddressRole, socket: &L4Addr) -> Option<Frontend> {
-    let addressed = FRONTENDS.find(socket);
+    let addressed = role
+        .intersects(AddressRole::OF_SERVICES)
+        .then(|| FRONTENDS.find(socket));
     let node_port = || {
         let any_address = L4Addr::new(socket.address.unspecified(), socket.port, socket.protocol);
         role.contains(AddressRole::NODE_PORTS)
             .then(|| FRONTENDS.find(&any_address))?
     };
-    addressed.or_else(node_port).copied()
+    addressed.flatten().or_else(node_port).copied()
 }
 
 #[inline(always)]

@@ -29,19 +29,22 @@ use crate::{
     paths::owned,
 };
 
+/// Returns whether the context's choice names a backend. A packet that `has_entry` in the fast
+/// path's cache is of a flow that conntrack knows.
+#[inline(always)]
+pub fn choose(skb: Skb, cx: &mut Context, has_entry: bool) -> bool {
+    // Only direct server return takes up a connection in its middle.
+    let may_be_relayed =
+        (cx.role).intersects(AddressRole::LOAD_BALANCER | AddressRole::EXTERNAL_IP);
+    !cx.role.difference(AddressRole::LOCAL).is_empty()
+        && !cx.was_encapsulated
+        && (cx.packet.can_open() || may_be_relayed)
+        && choose_for_frontend(skb, cx, has_entry)
+}
+
 global!(
-    /// Returns whether the context's choice names a backend. A packet that `has_entry` in the fast
-    /// path's cache is of a flow that conntrack knows.
-    pub fn choose(skb: Skb, cx: &mut Context, has_entry: bool) -> bool {
+    fn choose_for_frontend(skb: Skb, cx: &mut Context, has_entry: bool) -> bool {
         let role = cx.role;
-        if role.difference(AddressRole::LOCAL).is_empty() || cx.was_encapsulated {
-            return false;
-        }
-        // Only direct server return takes up a connection in its middle.
-        let may_be_relayed = role.intersects(AddressRole::LOAD_BALANCER | AddressRole::EXTERNAL_IP);
-        if !cx.packet.can_open() && !may_be_relayed {
-            return false;
-        }
         let frontend = balance::frontend_with(role, &cx.packet.tuple.to());
         let Some(frontend) = frontend.filter(|_| cx.packet.kind == Kind::Transport) else {
             let is_balancers = role & (AddressRole::LOAD_BALANCER | AddressRole::LOCAL)

@@ -25,8 +25,7 @@ use crate::{
     bpf::{
         global::global,
         maps::{
-            DEVICES, FLOWS, Find as _, HOMES, NODES, SERVICES, ask_agent, count, role_of,
-            role_of_device,
+            DEVICES, FLOWS, Find as _, HOMES, NODES, SERVICES, ask_agent, role_of, role_of_device,
         },
     },
     context::Context,
@@ -164,11 +163,7 @@ global!(
 #[inline(always)]
 pub fn file_opened(cx: &mut Context) -> bool {
     let is_filed = flows::file(cx) || file_evictable(cx);
-    if is_filed {
-        count(Counter::FlowsOpened);
-        observe::opened(cx);
-    }
-    is_filed
+    owned::report(cx, is_filed)
 }
 
 global!(

@@ -70,7 +70,7 @@ pub fn decide(skb: Skb, cx: &mut Context, tag: Tag) -> Exit {
     }
     cx.translated = cx.packet.tuple;
     let may_need_touch = cx.in_use.has(Role::PASSING)
-        || cx.in_use.has(Role::OWNED) && cx.packet.can_open()
+        || (cx.in_use.has_young() || cx.in_use.has(Role::OWNED)) && cx.packet.can_open()
         || !cx.settings.unfiltered_bridges.is_empty();
     if may_need_touch && let Err(reason) = passing::touch_up(skb, cx) {
         return Exit::Stop(reason);

@@ -5,7 +5,7 @@
 
 use core::{hint::black_box, mem};
 
-use aya_ebpf::{bindings::BPF_NOEXIST, btf_maps::Array, macros::btf_map};
+use aya_ebpf::{btf_maps::Array, macros::btf_map};
 use proxy_common::{
     checksum::Sum,
     counter::Counter,
@@ -25,7 +25,7 @@ use crate::{
         maps::{FAST, Find as _, TARGETS, ask_agent, role_of, value},
     },
     context::Context,
-    flows::bystanders,
+    flows::{bystanders, filter},
     lb::balance,
     packet::{
         frame::{Change, Frame as _},
@@ -203,7 +203,7 @@ fn is_the_hosts(cx: &Context, entry: &FastEntry) -> bool {
 /// For a packet that has neither an entry nor a record that the programs route it by.
 #[inline(always)]
 pub fn sample(cx: &mut Context) {
-    if bpf::random().is_multiple_of(SAMPLING) && cx.packet.is_ordinary() {
+    if cx.roll().is_multiple_of(SAMPLING) && cx.packet.is_ordinary() {
         look_closer(cx);
     }
 }
@@ -233,7 +233,7 @@ global!(
         if is_of_a_service(&tuple.to()) || TARGETS.find(&tuple.from()).is_some() {
             if cx.settings.has_fast_path() {
                 cx.entry.reset(tuple, cx.now);
-                let _ = FAST.insert(tuple, &cx.entry, BPF_NOEXIST.into());
+                filter::add_entry(tuple, &cx.entry);
             }
         } else if !role_of(&tuple.destination).contains(AddressRole::LOAD_BALANCER) {
             bystanders::add(cx);

@@ -3,7 +3,7 @@
 //! Either the program translates the packet and sends it on, or netfilter gets it as it came.
 
 use proxy_common::{
-    flow::{Direction, Flow, Role},
+    flow::{Direction, Role},
     node::{AddressRole, DeviceRole, FastPath},
     segment::Control,
     service::{ClientPolicy, ServiceId},
@@ -13,10 +13,10 @@ use crate::{
     actions::exit::Exit,
     bpf::{
         global::global,
-        maps::{DEVICES, FAST, FLOWS, Find as _, REVERSE, role_of},
+        maps::{DEVICES, FLOWS, Find as _},
     },
     context::Context,
-    flows::{self, filter, reverse, tickets},
+    flows::{self, filter, tickets, young},
     lb::sample,
     packet::{encap, headers::same_mac, parse::Kind, skb::Skb, tag::Tag},
     paths::{admit, dsr, fast, owned, passing, reuse},
@@ -35,7 +35,7 @@ pub fn decide(skb: Skb, cx: &mut Context, tag: Tag) -> Result<Exit, Exit> {
     let mut has_entry = is_probe;
     if !is_probe
         && cx.settings.has_fast_path()
-        && let Some(entry) = FAST.find_mut(&cx.packet.tuple)
+        && let Some(entry) = filter::find_entry(&cx.packet.tuple)
     {
         match fast::take(skb, cx, entry) {
             Exit::Onward => has_entry = true,
@@ -64,7 +64,7 @@ fn without_fast_path(skb: Skb, cx: &mut Context, has_entry: bool, is_probe: bool
         };
         same_mac(cx.received_by, port.mac)
     };
-    cx.role = role_of(&cx.packet.tuple.destination);
+    cx.find_role();
     let known = if cx.in_use.is_empty() || is_for_the_node(cx) {
         Ok(())
     } else {
@@ -72,11 +72,12 @@ fn without_fast_path(skb: Skb, cx: &mut Context, has_entry: bool, is_probe: bool
     };
     match known {
         Ok(()) if !is_probe => {
-            if let Some(flow) = begin(skb, cx, is_routed, has_entry) {
-                return match flow.role {
-                    Role::RELAYED => dsr::relay(skb, cx, flow, skb.device()),
-                    _ => owned::forward(skb, cx, flow, Direction::Forward),
-                };
+            if choose(skb, cx, is_routed, has_entry)
+                && open(skb, cx)
+                && let exit = send_first(skb, cx)
+                && exit != Exit::Onward
+            {
+                return exit;
             }
         }
         Ok(()) | Err(Exit::Onward) => {}
@@ -97,24 +98,12 @@ fn without_fast_path(skb: Skb, cx: &mut Context, has_entry: bool, is_probe: bool
 #[inline(always)]
 fn is_for_the_node(cx: &Context) -> bool {
     // A Service's address may have come to the node after a flow was opened.
-    let of_services =
-        AddressRole::CLUSTER_IP | AddressRole::LOAD_BALANCER | AddressRole::EXTERNAL_IP;
-    cx.role & (of_services | AddressRole::LOCAL) == AddressRole::LOCAL
+    cx.role & (AddressRole::OF_SERVICES | AddressRole::LOCAL) == AddressRole::LOCAL
         && cx.settings.fast_path == FastPath::POLICY
         && cx.in_use.has_only_pods_flows()
 }
 
-/// For a packet that no record speaks for. Gives the record of a flow that it opens past netfilter.
-#[inline(always)]
-fn begin(
-    skb: Skb,
-    cx: &mut Context,
-    is_routed: bool,
-    has_entry: bool,
-) -> Option<&'static mut Flow> {
-    (choose(skb, cx, is_routed, has_entry) && open(skb, cx)).then(|| FLOWS.find(&cx.key))?
-}
-
+/// For a packet that no record speaks for. Returns whether the context's choice names a backend.
 #[inline(always)]
 fn choose(skb: Skb, cx: &mut Context, is_routed: bool, has_entry: bool) -> bool {
     let reuses = match cx.settings.fast_path {
@@ -148,21 +137,28 @@ global!(
 );
 
 global!(
+    /// For the packet that has just opened a flow.
+    fn send_first(skb: Skb, cx: &mut Context) -> Exit {
+        match young::find(&cx.key).or_else(|| FLOWS.find(&cx.key)) {
+            Some(flow) if flow.role == Role::RELAYED => dsr::relay(skb, cx, flow, skb.device()),
+            Some(flow) => owned::forward(skb, cx, flow, Direction::Forward),
+            None => Exit::Onward,
+        }
+    }
+);
+
+global!(
     /// Returns `Ok` if no record says what becomes of the packet.
     fn by_record(skb: Skb, cx: &mut Context, is_routed: bool) -> Result<(), Exit> {
         if cx.packet.kind == Kind::Portless {
             return Ok(());
         }
         cx.key = cx.packet.tuple;
-        let may_be_reply = (cx.in_use.has(Role::OWNED) || cx.in_use.has(Role::PASSING))
-            && !cx.packet.segment.opens()
-            && cx.role != AddressRole::CLUSTER_IP;
-        // Most replies are of a live flow, and need no search for a request's record.
-        let is_reply = cx.packet.segment.control == Control::SYN | Control::ACK
-            || may_be_reply && cx.role.is_empty() && REVERSE.has_kept(&cx.key);
+        let may_be_reply = !cx.packet.segment.opens() && cx.role != AddressRole::CLUSTER_IP;
+        let is_reply = cx.packet.segment.control == Control::SYN | Control::ACK;
         if is_routed
             && !is_reply
-            && let Some(flow) = FLOWS.find(&cx.key)
+            && let Some(flow) = flows::find(cx)
         {
             cx.service = flow.service;
             if cx.was_encapsulated {
@@ -184,7 +180,7 @@ global!(
             };
         }
         if may_be_reply
-            && let Some(flow) = reverse::owner(&cx.packet.tuple, &mut cx.key)
+            && let Some(flow) = flows::find_answered(cx)
             && flows::stands_for_backend(cx, flow)
         {
             cx.service = flow.service;

@@ -1,6 +1,5 @@
 //! The fast path at egress: sees what netfilter and routing have made of a packet.
 
-use aya_ebpf::bindings::BPF_NOEXIST;
 use bytemuck::cast;
 use proxy_common::{
     fast::{FastEntry, Standing},
@@ -16,7 +15,7 @@ use crate::{
     },
     context::Context,
     fib,
-    flows::tickets::Ticket,
+    flows::{filter, tickets::Ticket},
     packet::{frame::Frame as _, headers::Ethernet, parse::Kind, skb::Skb},
 };
 
@@ -107,7 +106,7 @@ global!(
         } else {
             cx.entry.reset(&key, cx.now);
             cx.entry.translated = cx.key.reversed();
-            let _ = FAST.insert(&key, &cx.entry, BPF_NOEXIST.into());
+            filter::add_entry(&key, &cx.entry);
         }
     }
 );

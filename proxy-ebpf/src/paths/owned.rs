@@ -26,7 +26,7 @@ use crate::{
     flows::{
         self, filter,
         hops::{self, Use},
-        reverse,
+        reverse, young,
     },
     lb::balance,
     observe,
@@ -55,7 +55,7 @@ pub fn may_open(cx: &Context) -> bool {
         && settings.is_frozen == 0
         && cx.packet.is_plain()
         && cx.key.protocol != Protocol::SCTP
-        && !filter::may_be_taken(cx, &cx.key)
+        && !filter::may_be_taken(&cx.key)
 }
 
 global!(
@@ -70,22 +70,37 @@ global!(
             || cx.draft.backend == cx.key.source;
         is_fit(cx, masquerades)
             && find_first_hop(skb, cx)
-            && take_tuple(cx, masquerades)
-            && file(cx)
+            && if masquerades {
+                take_source(cx) && take_port(cx) && file(cx)
+            } else {
+                file_young(cx)
+            }
     }
 );
 
 /// Files the draft, which has its reverse entry. Returns whether the flow has a record now.
 #[inline(always)]
 pub fn file(cx: &Context) -> bool {
-    if !flows::file(cx) {
-        return reverse::withdraw_draft(cx, Role::OWNED);
-    }
-    if cx.draft.service != ServiceId::NONE {
+    report(cx, flows::file(cx)) || reverse::withdraw_draft(cx, Role::OWNED)
+}
+
+/// The same for a draft that keeps its source.
+#[inline(always)]
+pub fn file_young(cx: &mut Context) -> bool {
+    cx.translated = cx.draft.delivered(&cx.key);
+    let is_filed = !filter::may_be_taken(&cx.translated) && flows::file_young(cx);
+    // Another CPU may have just opened the same flow.
+    report(cx, is_filed) || young::find(&cx.key).is_some()
+}
+
+/// Counts and traces the draft of a flow that has skipped netfilter, if it `is_filed`.
+#[inline(always)]
+pub fn report(cx: &Context, is_filed: bool) -> bool {
+    if is_filed && cx.draft.service != ServiceId::NONE {
         count(Counter::FlowsOpened);
         observe::opened(cx);
     }
-    true
+    is_filed
 }
 
 global!(
@@ -122,7 +137,7 @@ global!(
         let is_plain = |device: u32| {
             SURVEYED.find(&device).is_some() && !role_of_device(device).intersects(guards)
         };
-        cx.seen_hop.mtu = mtu_of_replies;
+        cx.mtu_of_replies = mtu_of_replies;
         cx.packet.fits(hop)
             // Later packets would overtake those that wait for the pod's link address.
             && (hop.is_ready != 0 || !hop.passage.contains(Passage::TO_PEER))
@@ -138,11 +153,8 @@ global!(
 );
 
 global!(
-    /// Settles the draft's source, and files its reverse entry.
-    fn take_tuple(cx: &mut Context, masquerades: bool) -> bool {
-        if !masquerades {
-            return is_acquired(cx);
-        }
+    /// Gives the draft the node's address as its source.
+    fn take_source(cx: &mut Context) -> bool {
         let device = DEVICES
             .find(&cx.hop.to)
             .filter(|it| !it.role.contains(DeviceRole::MANY_SOURCES));
@@ -153,7 +165,7 @@ global!(
         }
         if cx.draft.backend != cx.key.source {
             cx.translated.source = cx.draft.source;
-            let is_even = cx.hop.mtu == cx.seen_hop.mtu;
+            let is_even = cx.hop.mtu == cx.mtu_of_replies;
             hops::remember(
                 cx,
                 if is_even {
@@ -163,11 +175,11 @@ global!(
                 },
             );
         }
-        take_port(cx)
+        true
     }
 );
 
-/// For a draft that has the node's address as its source.
+/// Finds a free source port for a masqueraded draft, and files its reverse entry.
 #[inline(always)]
 pub fn take_port(cx: &mut Context) -> bool {
     (0..PORT_ATTEMPTS).any(|attempt| try_port(cx, attempt))
@@ -176,16 +188,10 @@ pub fn take_port(cx: &mut Context) -> bool {
 global!(
     fn try_port(cx: &mut Context, attempt: u32) -> bool {
         cx.draft.source_port = cx.draft.candidate_port(attempt, cx.settings.source_ports);
-        is_acquired(cx)
+        cx.translated = cx.draft.delivered(&cx.key);
+        !filter::may_be_taken(&cx.translated) && reverse::acquire(cx, &cx.draft, false)
     }
 );
-
-/// Files the draft's reverse entry, if no other flow has that tuple.
-#[inline(always)]
-pub fn is_acquired(cx: &mut Context) -> bool {
-    cx.translated = cx.draft.delivered(&cx.key);
-    !filter::may_be_taken(cx, &cx.translated) && reverse::acquire(cx, &cx.draft, false)
-}
 
 global!(
     /// Sends a packet of an owned flow on, in either direction.

@@ -16,12 +16,12 @@ use crate::{
     actions::{exit::Exit, rewrite},
     bpf::{
         global::global,
-        maps::{DEVICES, FLOWS, Find as _, REVERSE, TARGETS, role_of},
+        maps::{DEVICES, FLOWS, Find as _, TARGETS, role_of},
         repeat,
     },
     context::Context,
     fib::routed_as,
-    flows::{self, filter, reverse},
+    flows::{self, filter, reverse, young},
     packet::{
         frame::Frame as _,
         headers::Ethernet,
@@ -99,10 +99,7 @@ global!(
 #[inline(always)]
 fn is_held_by_another(cx: &Context) -> bool {
     let reply = cx.packet.tuple.reversed();
-    let holder = REVERSE
-        .find(&reply)
-        .and_then(|entry| FLOWS.find(&entry.key));
-    holder.is_some_and(|holder| holder.answers_to(&reply))
+    young::owner(&reply).is_some() || cx.in_use.has_reverse_entries() && reverse::is_held(&reply)
 }
 
 global!(
@@ -140,11 +137,14 @@ global!(
         if attempt != 0 && attempt != LAST_RESORT_FROM {
             cx.draft.source_port = cx.draft.candidate_port(attempt, cx.settings.source_ports);
             cx.translated = cx.draft.delivered(&cx.key);
-            if !cx.packet.can_open() || filter::may_be_taken(cx, &cx.translated) {
+            if !cx.packet.can_open() || filter::may_be_taken(&cx.translated) {
                 return false;
             }
         }
-        if !reverse::acquire(cx, &cx.draft, is_last_resort) {
+        cx.translated = cx.draft.delivered(&cx.key).reversed();
+        if young::owner(&cx.translated).is_some()
+            || !reverse::acquire(cx, &cx.draft, is_last_resort)
+        {
             return false;
         }
         flows::file(cx) || reverse::withdraw_draft(cx, Role::PASSING)

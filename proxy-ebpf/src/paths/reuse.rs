@@ -41,12 +41,12 @@ global!(
     /// so, the flow either may be owned by the context's verdict, or is on trial.
     pub fn choose(skb: Skb, cx: &mut Context) -> bool {
         cx.key = cx.packet.tuple;
-        let earlier = verdicts::count_flow(cx);
         // A priority that came with the packet could pass for a stamp.
-        if earlier == 0 || !may_reuse(cx) || skb.priority() & STAMP_MASK != 0 {
+        if !may_reuse(cx) || skb.priority() & STAMP_MASK != 0 || !owned::may_open(cx) {
             return false;
         }
-        if !owned::may_open(cx) || !pick(cx, earlier) {
+        let earlier = verdicts::count_flow(cx);
+        if earlier == 0 || !pick(cx, earlier) {
             return false;
         }
         cx.pair.set(skb.device(), &cx.key, &cx.choice.backend);
@@ -121,8 +121,7 @@ global!(
     pub fn open(cx: &mut Context) -> bool {
         flows::draft_as_chosen(cx, Role::OWNED);
         (cx.draft.forward.hop, cx.draft.reply.hop) = (cx.verdict.forward, cx.verdict.reply);
-        let is_open =
-            cx.packet.fits(&cx.verdict.forward) && owned::is_acquired(cx) && owned::file(cx);
+        let is_open = cx.packet.fits(&cx.verdict.forward) && owned::file_young(cx);
         if is_open {
             count(match cx.choice.service {
                 ServiceId::NONE => Counter::EndpointFlowsReused,

@@ -15,14 +15,13 @@ use crate::{
     actions::rewrite,
     bpf::{
         global::{global, scalar},
-        maps::{FAST, FLOWS, Find as _, count, role_of_device},
+        maps::{count, role_of_device},
     },
     context::Context,
     fib,
     flows::{
-        self,
+        self, filter,
         hops::{self, Use},
-        reverse,
     },
     observe,
     packet::{
@@ -105,7 +104,7 @@ fn read(frame: Xdp, cx: &mut Context) -> Option<()> {
 
 #[inline(always)]
 fn by_entry(cx: &mut Context, device: u32) -> Replay {
-    let Some(entry) = FAST.find_mut(&cx.packet.tuple) else {
+    let Some(entry) = filter::find_entry(&cx.packet.tuple) else {
         return Replay::Unknown;
     };
     let is_replayed = cx.settings.has_fast_path()
@@ -123,9 +122,9 @@ fn by_entry(cx: &mut Context, device: u32) -> Replay {
 global!(
     fn by_record(cx: &mut Context, device: u32) -> Replay {
         cx.key = cx.packet.tuple;
-        let (flow, direction) = match FLOWS.find(&cx.key) {
+        let (flow, direction) = match flows::find(cx) {
             Some(flow) => (flow, Direction::Forward),
-            None => match reverse::owner(&cx.packet.tuple, &mut cx.key) {
+            None => match flows::find_answered(cx) {
                 Some(flow) => (flow, Direction::Reply),
                 None => return Replay::Unknown,
             },

@@ -1,7 +1,9 @@
-//! The flow table: the records of flows and their reverse entries, each in two maps.
+//! The flow table: the young flows, and the other records with their reverse entries, each in two
+//! hash maps.
 //!
-//! Nothing else in the agent touches those four maps, so the programs' rules for them hold here
-//! too.
+//! Nothing else in the agent touches those maps, so the programs' rules for them hold here too.
+
+mod young;
 
 use std::path::Path;
 
@@ -11,7 +13,9 @@ use proxy_common::{
     net::Tuple,
 };
 
+use self::young::Young;
 use super::{
+    mapped::{Mapped, update},
     now,
     table::{Table, Usage},
 };
@@ -20,14 +24,23 @@ use super::{
 pub struct FlowTable {
     records: [Table<Tuple, Flow>; 2],
     reverse: [Table<Tuple, ReverseEntry>; 2],
-    in_use: Table<u32, InUse>,
+    young: Young,
+    in_use: Mapped<InUse>,
 }
 
 impl FlowTable {
-    pub const NAMES: [&str; 5] = ["flows", "flows_lru", "claims", "claims_lru", "in_use"];
+    pub const NAMES: [&str; 7] = [
+        "flows",
+        "flows_lru",
+        "claims",
+        "claims_lru",
+        "in_use",
+        "young_buckets",
+        "young_flows",
+    ];
 
     pub fn open_in(folder: &Path) -> Result<Self> {
-        let [flows, flows_lru, claims, claims_lru, in_use] = Self::NAMES;
+        let [flows, flows_lru, claims, claims_lru, in_use, young @ ..] = Self::NAMES;
         Ok(Self {
             records: [
                 Table::open_in(folder, flows)?,
@@ -37,7 +50,8 @@ impl FlowTable {
                 Table::open_in(folder, claims)?,
                 Table::open_in(folder, claims_lru)?,
             ],
-            in_use: Table::open_in(folder, in_use)?,
+            young: Young::open_in(folder, young)?,
+            in_use: Mapped::open_in(folder, in_use)?,
         })
     }
 
@@ -57,6 +71,9 @@ impl FlowTable {
     }
 
     pub fn find(&self, key: &Tuple) -> Result<Option<Flow>> {
+        if let Some(flow) = self.young.find(key) {
+            return Ok(Some(flow));
+        }
         // A record that is moving between the maps can slip past one search, but not two.
         for table in self.records.iter().chain(&self.records) {
             if let Some(flow) = table.get(key)? {
@@ -67,44 +84,68 @@ impl FlowTable {
     }
 
     pub fn scan(&self, mut visit: impl FnMut(&Tuple, &Flow) -> Result<()>) -> Result<()> {
-        // Even an empty map takes milliseconds to read.
-        if self.in_use()?.is_empty() {
-            return Ok(());
+        if self.in_use().has_hashed() {
+            self.records[1].scan(&mut visit)?;
         }
-        self.records
-            .iter()
-            .rev()
-            .try_for_each(|table| table.scan(&mut visit))
+        self.scan_unless_spent(visit)
     }
 
     /// Leaves out the records that may be evicted.
-    pub fn scan_kept(&self, visit: impl FnMut(&Tuple, &Flow) -> Result<()>) -> Result<()> {
-        if self.in_use()?.is_empty() {
-            return Ok(());
-        }
-        self.records[0].scan(visit)
+    pub fn scan_kept(&self, mut visit: impl FnMut(&Tuple, &Flow) -> Result<()>) -> Result<()> {
+        self.scan_unless_spent(|key, flow| {
+            if flow.must_be_kept(key.protocol) {
+                visit(key, flow)?;
+            }
+            Ok(())
+        })
     }
 
-    /// Adds or replaces a record, in the map that its mode names. Its reverse entry comes first,
-    /// and it is added to one map before it leaves the other.
-    pub fn insert(&self, key: &Tuple, flow: &Flow) -> Result<()> {
-        let mut in_use = self.in_use()?;
-        let before = in_use;
-        in_use.insert(key, flow);
-        if in_use != before {
-            self.in_use.put(&0, in_use)?;
+    fn scan_unless_spent(&self, mut visit: impl FnMut(&Tuple, &Flow) -> Result<()>) -> Result<()> {
+        // Even an empty hash map takes milliseconds to read.
+        if self.in_use().has_hashed() {
+            self.records[0].scan(&mut visit)?;
         }
+        self.young.all().try_for_each(|it| visit(&it.key, &it.flow))
+    }
+
+    /// Scans every record, and lets the programs stop looking for the kinds that have gone.
+    pub fn sweep(&self, mut visit: impl FnMut(&Tuple, &Flow) -> Result<()>) -> Result<()> {
+        let mut found = InUse::default();
+        self.scan(|key, flow| {
+            found.insert(key, flow);
+            visit(key, flow)
+        })?;
+        self.change_in_use(|in_use| in_use.swept(found));
+        Ok(())
+    }
+
+    /// Adds or replaces a record, in the hash map that its mode names. Its reverse entry comes
+    /// first, and it is added to one map before it leaves the other.
+    pub fn insert(&self, key: &Tuple, flow: &Flow) -> Result<()> {
+        let mut flow = *flow;
+        if flow.mode.contains(Mode::YOUNG) {
+            flow.mode.remove(Mode::YOUNG);
+            flow.mode.set(Mode::KEPT, flow.must_be_kept(key.protocol));
+        }
+        self.change_in_use(|mut in_use| {
+            in_use.insert(key, &flow);
+            in_use
+        });
         let tier = usize::from(!flow.mode.contains(Mode::KEPT));
         if let Some(reply) = flow.reverse_key(key) {
             self.reverse[tier].put(&reply, ReverseEntry::new(key, flow.opened_at))?;
             self.reverse[1 - tier].remove(&reply)?;
         }
-        self.records[tier].put(key, *flow)?;
+        self.records[tier].put(key, flow)?;
+        self.young.remove_if(key, |_| true);
         self.records[1 - tier].remove(key).map(drop)
     }
 
     /// Ends the flow at `key`, if it `is_over` when read just now. Returns whether it did.
     pub fn remove_if(&self, key: &Tuple, is_over: impl Fn(&Flow) -> bool) -> Result<bool> {
+        if self.young.remove_if(key, &is_over) {
+            return Ok(true);
+        }
         for table in &self.records {
             if let Some(flow) = table.get(key)?.filter(&is_over)
                 && table.remove(key)?
@@ -138,7 +179,13 @@ impl FlowTable {
         Ok(())
     }
 
-    fn in_use(&self) -> Result<InUse> {
-        Ok(self.in_use.get(&0)?.unwrap_or_default())
+    fn in_use(&self) -> InUse {
+        self.in_use.get(0)
+    }
+
+    fn change_in_use(&self, change: impl Fn(InUse) -> InUse) {
+        for word in self.in_use.words() {
+            update(word, &change);
+        }
     }
 }

@@ -14,13 +14,13 @@ use proxy_common::{
     balance::MaglevPage,
     counter::Counter,
     fast::FastEntry,
-    filter::Dumped,
     net::{Address, Datagram, DatagramKey, L4Addr, Tuple},
     node::{AddressRole, Attachment, Device, Settings},
     service::{BackendKey, Frontend, Member, Range, Service, ServiceId, ServiceName, Slot, Target},
 };
 
 use super::{
+    filter::Filter,
     flows::FlowTable,
     growth::Current,
     pins,
@@ -32,7 +32,8 @@ macro_rules! maps {
         pub struct Maps {
             $(pub $name: Table<$key, $value>,)+
             pub flows: FlowTable,
-            pub dumped: Table<u32, Dumped>,
+            pub ct_filter: Filter,
+            pub fast_filter: Filter,
             /// Several threads change the settings, each by reading and writing them whole.
             settings: Mutex<Table<u32, Settings>>,
             counters: PerCpuArray<MapData, u64>,
@@ -41,7 +42,8 @@ macro_rules! maps {
         impl Maps {
             pub const NAMES: &[&str] = &[
                 $(stringify!($name),)+
-                "flows", "flows_lru", "claims", "claims_lru", "in_use", "dumped", "stamps", "requests",
+                "flows", "flows_lru", "claims", "claims_lru", "in_use", "young_buckets", "young_flows",
+                "ct_filter", "fast_filter", "requests",
                 "layout", "settings", "counters", "listeners", "tallies", "events",
                 "backends_ref", "endpoints_ref", "targets_ref", "maglev_ref", "homes_ref", "loads_ref",
             ];
@@ -53,7 +55,8 @@ macro_rules! maps {
                 Ok(Self {
                     $($name: Table::open(stringify!($name))?,)+
                     flows: FlowTable::open_in(&pins::maps())?,
-                    dumped: Table::open("dumped")?,
+                    ct_filter: Filter::open("ct_filter")?,
+                    fast_filter: Filter::open("fast_filter")?,
                     settings: Mutex::new(Table::open("settings")?),
                     counters: Map::PerCpuArray(counters).try_into()?,
                 })

@@ -32,12 +32,14 @@ use super::{
 };
 
 /// What a change of size replaces. The old and the new programs share every other map.
-const RESIZED: [&str; 8] = [
+const RESIZED: [&str; 10] = [
     "flows",
     "flows_lru",
     "claims",
     "claims_lru",
     "in_use",
+    "young_buckets",
+    "young_flows",
     "fast",
     "settings",
     "layout",

@@ -14,8 +14,25 @@ use crate::{
     linux::conntrack::{Conntrack, Stage, Translation},
 };
 
+pub fn export(maps: &Maps, conntrack: &mut Conntrack, keys: &[Tuple]) -> Result<()> {
+    let (now, timeouts) = (bpf::now()?, maps.settings()?.timeouts);
+    for key in keys {
+        if let Some(flow) = maps.flows.find(key)?
+            && flow.can_be_exported(key.protocol)
+            && !flow.is_expired(key.protocol, now, &timeouts)
+            && create(maps, conntrack, key, &flow)?
+        {
+            // Before the record goes, so that its tuples are never free.
+            maps.ct_filter.insert(key);
+            maps.ct_filter.insert(&flow.delivered(key));
+            let_go(maps, conntrack, key, &flow)?;
+        }
+    }
+    Ok(())
+}
+
 /// Adds the flow's entry. The record goes on serving it until [`let_go`].
-pub fn create(maps: &Maps, conntrack: &mut Conntrack, key: &Tuple, flow: &Flow) -> Result<bool> {
+fn create(maps: &Maps, conntrack: &mut Conntrack, key: &Tuple, flow: &Flow) -> Result<bool> {
     let (now, timeouts) = (bpf::now()?, maps.settings()?.timeouts);
     let remaining = flow
         .timeout(key.protocol, now, &timeouts)
@@ -49,7 +66,7 @@ pub fn create(maps: &Maps, conntrack: &mut Conntrack, key: &Tuple, flow: &Flow) 
 }
 
 /// Removes the record of a flow whose entry has been created.
-pub fn let_go(maps: &Maps, conntrack: &mut Conntrack, key: &Tuple, flow: &Flow) -> Result<()> {
+fn let_go(maps: &Maps, conntrack: &mut Conntrack, key: &Tuple, flow: &Flow) -> Result<()> {
     let is_same =
         |now: &Flow| now.seed == flow.seed && now.phase(key.protocol) == flow.phase(key.protocol);
     // The sweeper may have looked for a UDP backend's flows before this one was there.

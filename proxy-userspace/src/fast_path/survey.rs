@@ -7,10 +7,7 @@ use std::{
 };
 
 use anyhow::Result;
-use bytemuck::Zeroable as _;
 use proxy_common::{
-    filter::{Dumped, Place, next_round},
-    net::Tuple,
     node::{Attachment, FastPath},
     observe::Lease,
 };
@@ -31,8 +28,6 @@ const REST_PER_DUMP: u32 = 20;
 pub struct Survey {
     /// If it opens no flows, only those that an earlier agent has let the programs open are seen to.
     level: FastPath,
-    /// Has one element if the programs may open flows.
-    dumped: Vec<Dumped>,
     devices: BTreeSet<u32>,
     ticked_at: Option<Instant>,
     swept_at: Option<Instant>,
@@ -44,7 +39,6 @@ impl Survey {
     pub fn new(level: FastPath) -> Self {
         Self {
             level,
-            dumped: Vec::new(),
             devices: BTreeSet::new(),
             ticked_at: None,
             swept_at: None,
@@ -98,23 +92,19 @@ impl Survey {
         Ok(())
     }
 
-    /// `covered` had their programs before the dump, so each of their flows is in it or stamped.
+    /// `covered` had their programs before the dump, so each of their flows is in it or in the filter.
     fn dump(&mut self, maps: &Maps, covered: BTreeSet<u32>) -> Result<()> {
         let start = Instant::now();
-        maps.change_settings(|settings| settings.round = settings.round.max(1))?;
-        let mut dumped = vec![Dumped::zeroed()];
         conntrack::each_entry(|entry| {
             // A client may reuse a closed connection's port, but a masquerade must not pick it.
             if entry.stage != Stage::Closed || self.level == FastPath::ALL {
-                dumped[0].insert(Place::of(&entry.original));
-                dumped[0].insert(Place::of(&entry.reply));
+                maps.ct_filter.insert(&entry.original);
+                maps.ct_filter.insert(&entry.reply);
             }
             Ok(())
         })?;
-        maps.dumped.put_all(&[0], &dumped).1?;
-        self.dumped = dumped;
-        // Only now, so that a dump that fails lets no stamp lapse.
-        maps.change_settings(|settings| settings.round = next_round(settings.round))?;
+        // Only now, so that a dump that fails lets no tuple lapse.
+        maps.ct_filter.age();
 
         let surveyed: BTreeMap<u32, u8> = maps.surveyed.entries()?;
         for device in surveyed.keys().filter(|device| !covered.contains(device)) {
@@ -131,45 +121,13 @@ impl Survey {
     }
 
     /// Those that no packet has asked for.
-    fn export_idle(&mut self, maps: &Maps, conntrack: &mut Conntrack) -> Result<()> {
+    fn export_idle(&self, maps: &Maps, conntrack: &mut Conntrack) -> Result<()> {
         let (now, mut keys) = (bpf::now()?, Vec::new());
         maps.flows.scan_kept(|key, flow| {
             keys.extend(flow.is_due_for_export(key, now, self.level).then_some(*key));
             Ok(())
         })?;
         keys.chunks(super::BATCH)
-            .try_for_each(|keys| self.export(maps, conntrack, keys))
-    }
-
-    /// A flow's tuples are in the filter before its record goes, so that they are never free.
-    pub fn export(&mut self, maps: &Maps, conntrack: &mut Conntrack, keys: &[Tuple]) -> Result<()> {
-        // An earlier agent's lease may still hold, and the filter is not this one's yet.
-        if self.level.opens_flows() && self.dumped.is_empty() {
-            return Ok(());
-        }
-        let (now, mut created) = (bpf::now()?, Vec::new());
-        let timeouts = maps.settings()?.timeouts;
-        // If conntrack is full, the flows that it has taken so far are still handed over.
-        let all_created = keys.iter().try_for_each(|key| {
-            if let Some(flow) = maps.flows.find(key)?
-                && flow.can_be_exported(key.protocol)
-                && !flow.is_expired(key.protocol, now, &timeouts)
-                && export::create(maps, conntrack, key, &flow)?
-            {
-                created.push((key, flow));
-            }
-            Ok(())
-        });
-        if let Some(dumped) = self.dumped.first_mut().filter(|_| !created.is_empty()) {
-            for (key, flow) in &created {
-                dumped.insert(Place::of(key));
-                dumped.insert(Place::of(&flow.delivered(key)));
-            }
-            maps.dumped.put_all(&[0], &self.dumped).1?;
-        }
-        created
-            .iter()
-            .try_for_each(|(key, flow)| export::let_go(maps, conntrack, key, flow))
-            .and(all_created)
+            .try_for_each(|keys| export::export(maps, conntrack, keys))
     }
 }

@@ -326,9 +326,9 @@ impl Loopback {
     fn restore_request(self) -> Rule {
         Rule::of(Family::V4)
             .is(Field::Source, names::octets(&self.stand_in.into()))
+            .is_within(Field::OriginalSource, Self::RANGE)
             .is(Field::Direction, &[0])
             .has_any_bit(Field::Status, status::DNAT)
-            .is_within(Field::OriginalSource, Self::RANGE)
             .copy_address(Field::OriginalSource, Field::Source)
     }
 
@@ -338,10 +338,9 @@ impl Loopback {
     }
 
     fn restore_reply(self) -> Rule {
-        let rule =
-            Rule::of(Family::V4).is(Field::Destination, names::octets(&self.stand_in.into()));
-        Self::of_translated_flow(rule, true)
-            .is_within(Field::OriginalSource, Self::RANGE)
-            .copy_address(Field::OriginalSource, Field::Destination)
+        let rule = Rule::of(Family::V4)
+            .is(Field::Destination, names::octets(&self.stand_in.into()))
+            .is_within(Field::OriginalSource, Self::RANGE);
+        Self::of_translated_flow(rule, true).copy_address(Field::OriginalSource, Field::Destination)
     }
 }

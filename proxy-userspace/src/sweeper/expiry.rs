@@ -50,7 +50,7 @@ async fn rest(at_most: Duration, addresses: &mut Addresses) -> Result<()> {
 
 fn sweep_records(maps: &Maps, addresses: &Addresses, is_thorough: bool) -> Result<()> {
     let (now, timeouts, mut ended) = (bpf::now()?, maps.settings()?.timeouts, 0_u64);
-    maps.flows.scan(|key, flow| {
+    maps.flows.sweep(|key, flow| {
         let is_over = |flow: &Flow| {
             flow.is_expired(key.protocol, now, &timeouts)
                 || has_lost_its_source(key, flow, addresses)

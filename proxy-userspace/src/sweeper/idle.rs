@@ -49,9 +49,13 @@ pub fn sweep(maps: &Maps, is_thorough: bool) -> Result<()> {
         kept += u32::from(!is_over);
         if is_over {
             maps.fast.remove(key)?;
+        } else {
+            maps.fast_filter.insert(key);
         }
         Ok(())
-    })
+    })?;
+    maps.fast_filter.age();
+    Ok(())
 }
 
 fn twin_of(maps: &Maps, entry: &FastEntry) -> Result<Option<FastEntry>> {

@@ -22,7 +22,7 @@ use super::PATIENCE;
 use crate::{
     echo::{self, Echo},
     lifecycle::restarts::{
-        kernel::{entries, put, settings},
+        kernel::{put, records, settings},
         traffic::{Held, check_all},
     },
 };
@@ -47,12 +47,7 @@ pub fn scenarios() -> Vec<Scenario> {
 }
 
 fn any_is_owned(node: &Machine, matches: impl Fn(&Tuple, &Flow) -> bool) -> Result<bool> {
-    let records = [
-        entries::<Tuple, Flow>(node, "flows")?,
-        entries(node, "flows_lru")?,
-    ]
-    .concat();
-    Ok(records
+    Ok(records(node)?
         .iter()
         .any(|(key, flow)| flow.role == Role::OWNED && matches(key, flow)))
 }

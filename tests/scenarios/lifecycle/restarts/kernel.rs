@@ -13,7 +13,12 @@ use aya::{
 };
 use bytemuck::Pod;
 use lab::{Arrival, Load, Machine, eventually};
-use proxy_common::node::Settings;
+use proxy_common::{
+    flow::Flow,
+    net::Tuple,
+    node::Settings,
+    young::{Bucket, Record, WAYS},
+};
 use serde_json::Value;
 
 pub const PINS: &str = "/sys/fs/bpf/sluice";
@@ -34,6 +39,28 @@ pub fn entries<K: Pod, V: Pod>(node: &Machine, map: &str) -> Result<Vec<(K, V)>>
     whole
         .map(|entry| Ok((read(&entry["key"])?, read(&entry["value"])?)))
         .collect()
+}
+
+/// Of the hash maps and of the table of young flows.
+pub fn records(node: &Machine) -> Result<Vec<(Tuple, Flow)>> {
+    let open = |name| {
+        node.enter(|| {
+            Ok(Map::Array(MapData::from_pin(format!(
+                "{PINS}/maps/{name}"
+            ))?))
+        })
+    };
+    let buckets = Array::<_, [u8; size_of::<Bucket>()]>::try_from(open("young_buckets")?)?;
+    let young = Array::<_, [u8; size_of::<Record>()]>::try_from(open("young_flows")?)?;
+    let mut records = [entries(node, "flows")?, entries(node, "flows_lru")?].concat();
+    for (bucket, first) in buckets.iter().zip((0..).step_by(WAYS as usize)) {
+        let tags = bytemuck::pod_read_unaligned::<Bucket>(&bucket?).tags;
+        for (_, slot) in tags.into_iter().zip(first..).filter(|&(tag, _)| tag != 0) {
+            let Record { key, flow } = bytemuck::pod_read_unaligned(&young.get(&slot, 0)?);
+            records.push((key, flow));
+        }
+    }
+    Ok(records)
 }
 
 pub fn put<K: Pod, V: Pod>(node: &Machine, map: &str, key: &K, value: &V) -> Result<()> {
