@@ -21,6 +21,8 @@ use super::{
 pub enum Update<T> {
     /// All there is of this kind. It takes the place of what was known.
     Listed(BTreeMap<Name, T>),
+    /// The same, but the objects of these names could not be read, and stay as they were known.
+    ListedBut(BTreeMap<Name, T>, Vec<Name>),
     /// With `None`, the object is gone, or now to be ignored.
     Changed(Name, Option<T>),
 }
@@ -70,11 +72,11 @@ impl Listing {
     }
 
     pub fn apply(mut self, change: Change) -> Progress {
-        match change {
-            Change::Services(Update::Listed(_)) => self.listed[0] = true,
-            Change::Slices(Update::Listed(_)) => self.listed[1] = true,
-            Change::Node(Update::Listed(_)) => self.listed[2] = true,
-            Change::ServiceCidrs(Update::Listed(_)) => self.listed[3] = true,
+        match &change {
+            Change::Services(update) => self.listed[0] |= update.is_list(),
+            Change::Slices(update) => self.listed[1] |= update.is_list(),
+            Change::Node(update) => self.listed[2] |= update.is_list(),
+            Change::ServiceCidrs(update) => self.listed[3] |= update.is_list(),
             _ => {}
         }
         self.cluster.apply(change, &mut BTreeSet::new());
@@ -154,7 +156,7 @@ impl Cluster {
             Change::ServiceCidrs(update) => update.apply(&mut self.service_cidrs, |_, _, _| {}),
             Change::Peers(update) => {
                 let mut has_changed = self.peers.is_none();
-                if self.peers.is_some() || matches!(update, Update::Listed(_)) {
+                if self.peers.is_some() || update.is_list() {
                     update.apply(self.peers.get_or_insert_default(), |_, _, _| {
                         has_changed = true;
                     });
@@ -266,7 +268,11 @@ fn refile(
     }
 }
 
-impl<T: PartialEq> Update<T> {
+impl<T: Clone + PartialEq> Update<T> {
+    fn is_list(&self) -> bool {
+        !matches!(self, Self::Changed(..))
+    }
+
     /// Tells `on_change` the old and the new form of each object that differs.
     fn apply(
         self,
@@ -287,6 +293,11 @@ impl<T: PartialEq> Update<T> {
                     compare(name, known.get(name), Some(new));
                 }
                 *known = all;
+            }
+            Self::ListedBut(mut all, unread) => {
+                let kept = unread.iter().filter_map(|name| known.get_key_value(name));
+                all.extend(kept.map(|(name, old)| (name.clone(), old.clone())));
+                Self::Listed(all).apply(known, on_change);
             }
             Self::Changed(name, new) => {
                 compare(&name, known.get(&name), new.as_ref());

@@ -126,7 +126,8 @@ fn serve(client: TcpStream, tls: Arc<ServerConfig>, asked: &Weak<Mutex<Vec<Asked
             let seconds = RETRY_AFTER.as_secs();
             format!("429 Too Many Requests\r\nRetry-After: {seconds}\r\nContent-Length: 0\r\n\r\n")
         } else if head.contains("watch=true") {
-            "200 OK\r\nTransfer-Encoding: chunked\r\n\r\n".to_owned()
+            // It ends at once, so that there are many to compare.
+            "200 OK\r\nContent-Length: 0\r\n\r\n".to_owned()
         } else {
             format!("200 OK\r\nContent-Length: {}\r\n\r\n{LIST}", LIST.len())
         };
@@ -145,7 +146,7 @@ fn busy_self_signed_server_is_treated_as_by_client_go(lab: &Lab) -> Result<()> {
     let config = config_with(lab, &fields)?;
     let _asking = lab.node(0).agent.newcomer(None, &[&config])?;
 
-    let watches = mock.await_requests(3, "watch=true")?;
+    let watches = mock.await_requests(6, "watch=true")?;
     let length = |asked: &Asked| {
         let rest = asked.head.split_once("timeoutSeconds=")?.1;
         rest.split(['&', ' ']).next()?.parse::<u32>().ok()

@@ -1,6 +1,7 @@
-//! Decodes a list as it arrives. An object that cannot be read is reported, and left out.
+//! Decodes a list as it arrives. An object that cannot be read is reported, and never
+//! taken for deleted.
 
-use std::{collections::BTreeMap, fmt::Display};
+use std::fmt::Display;
 
 use anyhow::{Context as _, Result};
 use futures::AsyncBufRead;
@@ -12,7 +13,7 @@ use super::{
     protobuf::{self, Head, MAGIC, Schema},
     values::Values,
 };
-use crate::model::{Name, Object, Problems};
+use crate::model::{Name, Object, Problems, cluster::Update};
 
 /// What can be read of any object, and of a list.
 #[derive(Default, Deserialize)]
@@ -34,19 +35,25 @@ pub struct Stub {
 }
 
 impl Stub {
-    pub fn report<O: Object>(&self, error: &impl Display) {
+    /// Gives the object's name.
+    pub fn report<O: Object>(&self, error: &impl Display) -> Name {
         let name = O::named(
             self.metadata.namespace.as_deref(),
             self.metadata.name.as_deref(),
         );
         error!("{} {name} cannot be read: {error}", O::KIND);
+        name
     }
+}
+
+fn listed<T>(objects: Vec<(Name, T)>, unread: Vec<Name>) -> Update<T> {
+    Update::ListedBut(objects.into_iter().collect(), unread)
 }
 
 /// Gives the objects and the list's version, and only if the list is whole.
 pub async fn read_list<O: Object>(
     mut list: Values<impl AsyncBufRead + Unpin>,
-) -> Result<(BTreeMap<Name, O::Compact>, String)> {
+) -> Result<(Update<O::Compact>, String)> {
     if let Some(schema) = protobuf::of(O::KIND)
         && list.ahead(MAGIC.len()).await? == MAGIC
     {
@@ -70,10 +77,10 @@ pub async fn read_list<O: Object>(
 
 async fn read_items<O: Object>(
     list: &mut Values<impl AsyncBufRead + Unpin>,
-) -> Result<BTreeMap<Name, O::Compact>> {
-    let mut objects = Vec::new();
+) -> Result<Update<O::Compact>> {
+    let (mut objects, mut unread) = (Vec::new(), Vec::new());
     if !list.skip(b'[').await? {
-        return list.next().await.map(|()| BTreeMap::new());
+        return list.next().await.map(|()| listed(objects, unread));
     }
     while list.has_more_before(b']').await? {
         match list.try_next::<O>().await? {
@@ -81,17 +88,17 @@ async fn read_items<O: Object>(
                 let name = object.name();
                 objects.extend(compact(&name, object).map(|compact| (name, compact)));
             }
-            Err(error) => list.next::<Stub>().await?.report::<O>(&error),
+            Err(error) => unread.push(list.next::<Stub>().await?.report::<O>(&error)),
         }
     }
-    Ok(objects.into_iter().collect())
+    Ok(listed(objects, unread))
 }
 
 /// An envelope holds the list, which holds its metadata and then each object.
 async fn read_protobuf<O: Object>(
     mut list: Values<impl AsyncBufRead + Unpin>,
     schema: Schema,
-) -> Result<(BTreeMap<Name, O::Compact>, String)> {
+) -> Result<(Update<O::Compact>, String)> {
     const CONTENT: u64 = 2;
     const METADATA: u64 = 1;
     const ITEM: u64 = 2;
@@ -102,7 +109,7 @@ async fn read_protobuf<O: Object>(
             head => _ = list.take(head.length).await?,
         }
     };
-    let (mut objects, mut version) = (Vec::new(), None);
+    let (mut objects, mut unread, mut version) = (Vec::new(), Vec::new(), None);
     while left > 0 {
         let (head, head_length) = read_head(&mut list).await?;
         let bytes = list.take(head.length).await?;
@@ -117,7 +124,8 @@ async fn read_protobuf<O: Object>(
                     objects.extend(compact(&name, object).map(|compact| (name, compact)));
                 }
                 Err(error) => {
-                    protobuf::decode::<Stub>(bytes, protobuf::METADATA_ONLY)?.report::<O>(&error);
+                    let stub: Stub = protobuf::decode(bytes, protobuf::METADATA_ONLY)?;
+                    unread.push(stub.report::<O>(&error));
                 }
             },
             _ => {}
@@ -126,7 +134,7 @@ async fn read_protobuf<O: Object>(
     // Only a connection that has been read to its end is used again.
     list.ahead(usize::MAX).await?;
     Ok((
-        objects.into_iter().collect(),
+        listed(objects, unread),
         version.context("the answer is no list")?,
     ))
 }

@@ -98,7 +98,9 @@ impl Peers {
 
 fn asks_for_direct_return(change: &Change) -> bool {
     match change {
-        Change::Services(Update::Listed(all)) => all.values().any(Service::returns_directly),
+        Change::Services(Update::Listed(all) | Update::ListedBut(all, _)) => {
+            all.values().any(Service::returns_directly)
+        }
         Change::Services(Update::Changed(_, Some(service))) => service.returns_directly(),
         _ => false,
     }

@@ -22,7 +22,7 @@ use tracing::{info, warn};
 
 use super::{
     Changes,
-    list::{Identity, Stub, compact, read_list},
+    list::{Stub, compact, read_list},
     protobuf,
     servers::{Server, Servers},
     values::Values,
@@ -33,7 +33,7 @@ use crate::{
         retry::{Backoff, answer_in},
     },
     model::{
-        Name, Object,
+        Object,
         cluster::{Change, Update},
     },
 };
@@ -92,7 +92,7 @@ impl<O: Object> Resource<O> {
         loop {
             let server = servers.current();
             match self.list(&server, None).await {
-                Ok((objects, _)) => return Ok((self.as_change)(Update::Listed(objects))),
+                Ok((objects, _)) => return Ok((self.as_change)(objects)),
                 Err(error) if !is_unavailable(&error) && others.next().is_some() => {
                     servers.replace(&server);
                 }
@@ -113,9 +113,7 @@ impl<O: Object> Resource<O> {
             let outcome = match &mut step {
                 Step::List(oldest) => match self.list(&server, oldest.as_deref()).await {
                     Ok((objects, version)) => {
-                        changes
-                            .send((self.as_change)(Update::Listed(objects)))
-                            .await?;
+                        changes.send((self.as_change)(objects)).await?;
                         (step, has_listed) = (Step::Watch(version), true);
                         contact = Some(servers.metrics.staleness.track());
                         continue;
@@ -170,7 +168,7 @@ impl<O: Object> Resource<O> {
         &self,
         server: &Server,
         oldest: Option<&str>,
-    ) -> Result<(BTreeMap<Name, O::Compact>, String)> {
+    ) -> Result<(Update<O::Compact>, String)> {
         let mut request = Self::requests().list(&ListParams {
             label_selector: self.labels.clone(),
             field_selector: self.fields.clone(),
@@ -269,11 +267,6 @@ async fn read_event<O: Object>(
         Err(error) => error,
     };
     let Event::<Stub> { kind, object } = events.next().await?;
-    let Identity {
-        name,
-        namespace,
-        resource_version,
-    } = &object.metadata;
     let update = match kind.as_str() {
         "BOOKMARK" => None,
         "ERROR" => {
@@ -281,16 +274,12 @@ async fn read_event<O: Object>(
             status.details = object.details;
             return Err(kube::Error::Api(status.boxed()).into());
         }
-        // As in a list, it counts as absent.
         _ => {
-            object.report::<O>(&error);
-            Some(Update::Changed(
-                O::named(namespace.as_deref(), name.as_deref()),
-                None,
-            ))
+            let name = object.report::<O>(&error);
+            (kind == "DELETED").then_some(Update::Changed(name, None))
         }
     };
-    Ok((update, resource_version.clone()))
+    Ok((update, object.metadata.resource_version))
 }
 
 fn status_of(error: &anyhow::Error) -> Option<u16> {

@@ -2,7 +2,11 @@ use futures::io::BufReader;
 use proptest::prelude::*;
 
 use super::*;
-use crate::model::service::ServiceObject;
+use crate::model::{
+    Name,
+    cluster::Listing,
+    service::{Service, ServiceObject},
+};
 
 const LIST: &str = r#"{"kind": "ServiceList", "metadata": {"resourceVersion": "77"}, "items": [
   {"metadata": {"name": "a", "labels": {"odd": "]},\"\u00e9"}}, "spec": {"clusterIP": "10.96.0.1"}},
@@ -19,6 +23,13 @@ fn block_on<T>(future: impl Future<Output = T>) -> T {
 
 fn in_chunks(text: &[u8], size: usize) -> Values<BufReader<&[u8]>> {
     Values::new(BufReader::with_capacity(size, text), Duration::MAX)
+}
+
+fn objects(list: Update<Service>) -> BTreeMap<Name, Service> {
+    match list {
+        Update::Listed(all) | Update::ListedBut(all, _) => all,
+        Update::Changed(..) => panic!("{list:?} is no list"),
+    }
 }
 
 fn field(number: u8, parts: &[&[u8]]) -> Vec<u8> {
@@ -55,7 +66,8 @@ proptest! {
     #[test]
     fn a_list_reads_the_same_in_any_chunks_and_loses_only_what_cannot_be_read(size in 1..400_usize, is_json: bool) {
         let list = if is_json { LIST.into() } else { protobuf_list() };
-        let (objects, version) = block_on(read_list::<ServiceObject>(in_chunks(&list, size))).unwrap();
+        let (list, version) = block_on(read_list::<ServiceObject>(in_chunks(&list, size))).unwrap();
+        let objects = objects(list);
         prop_assert_eq!(objects.keys().map(|name| &*name.name).collect::<Vec<_>>(), ["a", "b"]);
         prop_assert_eq!(objects[&Name::new("default", "b")].ports[0].number, 8080);
         prop_assert_eq!(version, "77");
@@ -68,7 +80,25 @@ proptest! {
             *place.get_mut(&mut list) = byte;
         }
         let read = block_on(read_list::<ServiceObject>(in_chunks(&list, 64)));
-        prop_assert!(read.map_or(0, |(objects, _)| objects.len()) <= 3);
+        prop_assert!(read.map_or(0, |(list, _)| objects(list).len()) <= 3);
+    }
+}
+
+#[test]
+fn a_service_that_a_new_list_cannot_give_stays_as_it_was() {
+    for list in [LIST.into(), protobuf_list()] {
+        let known = ["later", "gone"].map(|it| (Name::new("default", it), Service::default()));
+        let mut cluster = Listing::complete([
+            Change::Services(Update::Listed(known.into())),
+            Change::Slices(Update::Listed([].into())),
+            Change::Node(Update::Listed([].into())),
+            Change::ServiceCidrs(Update::Listed([].into())),
+        ])
+        .unwrap();
+        let (list, _) = block_on(read_list::<ServiceObject>(in_chunks(&list, 64))).unwrap();
+        cluster.apply(Change::Services(list), &mut [].into());
+        let names: Vec<_> = cluster.service_names().map(|it| &*it.name).collect();
+        assert_eq!(names, ["a", "b", "later"]);
     }
 }
 
@@ -90,6 +120,7 @@ fn every_event_moves_the_version_and_a_failure_keeps_its_code() {
 {"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": "2"}, "spec": {}}}
 {"type": "MODIFIED", "object": {"metadata": {"name": "a", "resourceVersion": "3"}, "spec": {"ports": 1}}}
 {"type": "DELETED", "object": {"metadata": {"name": "a", "resourceVersion": "4"}, "spec": {"clusterIP": "10.96.0.1"}}}
+{"type": "DELETED", "object": {"metadata": {"name": "a", "resourceVersion": "5"}, "spec": {"ports": 1}}}
 {"type": "ERROR", "object": {"kind": "Status", "metadata": {}, "status": "Failure", "code": 410}}
 "#;
     let mut events = in_chunks(text, 7);
@@ -97,8 +128,9 @@ fn every_event_moves_the_version_and_a_failure_keeps_its_code() {
     for (version, is_there) in [
         ("1", Some(true)),
         ("2", None),
-        ("3", Some(false)),
+        ("3", None),
         ("4", Some(false)),
+        ("5", Some(false)),
     ] {
         let (update, reached) = next().unwrap();
         let update = update.map(|update| matches!(update, Update::Changed(_, Some(_))));
