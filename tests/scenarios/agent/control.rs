@@ -11,6 +11,7 @@ mod manners;
 mod outages;
 mod relay;
 mod scale;
+mod slots;
 mod verify;
 
 use lab::{Scenario, Shape};
@@ -25,6 +26,7 @@ pub fn scenarios() -> Vec<Scenario> {
         drift::scenarios(),
         verify::scenarios(),
         scale::scenarios(),
+        slots::scenarios(),
         growth::scenarios(),
         lists::scenarios(),
         annotations::scenarios(),

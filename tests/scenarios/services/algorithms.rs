@@ -198,9 +198,9 @@ fn maglev_picks_as_the_last_release_does(lab: &Lab) -> Result<()> {
     let release = lab::released_binary()?;
     older.agent.newcomer(Some(&release), &[])?.succeed()?;
 
-    let pods = (0..5).map(|n| lab.add_pod(&format!("backend-{n}"), 0));
+    let pods = (0..20).map(|n| lab.add_pod(&format!("backend-{n}"), 0));
     let pods: Vec<_> = pods.collect::<Result<_>>()?;
-    for count in [2, 3, 5] {
+    for count in [2, 3, 5, 20] {
         let web = lab.service(&format!("of-{count}")).exposed();
         let web = backed_by(web.annotated(ALGORITHM, "maglev"), &pods[..count]);
         // The release does not sweep the entry that `settle` waits on.
