@@ -14,7 +14,7 @@ use anyhow::{Context as _, Result};
 use aya::maps::MapData;
 use tracing::info;
 
-use super::{pins, programs::OBJECT, syscall, table::Table};
+use super::{pins, programs::lean_object, syscall, table::Table};
 
 const FACTOR: u32 = 8;
 const MOST_ENDPOINTS: u32 = 1 << 19;
@@ -106,7 +106,7 @@ impl Current {
 
 /// The map gets its types from the object, so that `bpftool` goes on printing named fields.
 fn create(name: &str, size: u32) -> Result<MapData> {
-    let mut object = aya_obj::Object::parse(OBJECT)?;
+    let mut object = aya_obj::Object::parse(&lean_object())?;
     let types = match aya::features().btf() {
         Some(features) => object.fixup_and_sanitize_btf(features)?,
         None => None,

@@ -26,8 +26,7 @@ use super::{
     pins::{self, Lock},
 };
 
-pub(super) static OBJECT: &[u8] =
-    aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/datapath.o"));
+static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/datapath.o"));
 
 static LEAN_LOADER: Mutex<Option<EbpfLoader<'static>>> = Mutex::new(None);
 
@@ -73,7 +72,7 @@ impl Loaded {
         for name in found.to_keep(is_migration) {
             loader.map_pin_path(name, pins::maps().join(name));
         }
-        let mut object = loader.load(OBJECT).context("creating the maps")?;
+        let mut object = loader.load(&lean_object()).context("creating the maps")?;
 
         let is_needed = |name: &str| match name {
             INGRESS | EGRESS => is_migration || pins::programs().join(INGRESS).exists(),
@@ -135,6 +134,23 @@ impl Loaded {
         };
         Ok((programs, maps))
     }
+}
+
+/// The object without its source lines, unless debug events are on. aya copies the whole list of
+/// lines for each function, which takes 13 MiB.
+pub(super) fn lean_object() -> Vec<u8> {
+    /// Of `.BTF.ext`: the magic number, the version, no flags, and the header's length.
+    const START: [u8; 8] = [0x9f, 0xeb, 1, 0, 32, 0, 0, 0];
+    const LENGTH_OF_LINES: usize = 5;
+    let mut object = OBJECT.to_vec();
+    let (words, _) = object.as_chunks_mut::<4>();
+    let start = words.windows(2).position(|it| it.as_flattened() == START);
+    if let Some(length) = start.and_then(|it| words.get_mut(it + LENGTH_OF_LINES))
+        && !tracing::enabled!(Level::DEBUG)
+    {
+        *length = [0; 4];
+    }
+    object
 }
 
 fn is_real_time() -> Result<bool> {

@@ -25,7 +25,7 @@ pub fn of_port(
 ) -> BTreeMap<L4Addr, Member> {
     let endpoints = distinct(port, family, slices, node);
     // One of weight 0 keeps its flows, and has no say in who gets the new ones.
-    let all = || endpoints.values().copied().filter(|it| it.weight > 0);
+    let all = || endpoints.iter().map(|it| it.1).filter(|it| it.weight > 0);
     let is_local = |endpoint: &Endpoint| node.hosts(endpoint);
 
     let cluster_conditions = usable(all());
@@ -84,7 +84,7 @@ fn distinct<'a>(
     family: Family,
     slices: &[&'a Slice],
     node: &NodeState,
-) -> BTreeMap<L4Addr, &'a Endpoint> {
+) -> Vec<(L4Addr, &'a Endpoint)> {
     let rank = |endpoint: &'a Endpoint| {
         let is_staying = !endpoint.conditions.contains(State::TERMINATING);
         (
@@ -94,7 +94,7 @@ fn distinct<'a>(
             endpoint,
         )
     };
-    let mut endpoints = BTreeMap::new();
+    let mut endpoints = Vec::new();
     for slice in slices {
         let targets = slice.ports.iter();
         for target in
@@ -106,11 +106,12 @@ fn distinct<'a>(
                 .filter(|endpoint| family.has(endpoint.ip))
             {
                 let socket = L4Addr::new(endpoint.ip.into(), target.number, port.protocol);
-                let best = endpoints.entry(socket).or_insert(endpoint);
-                *best = std::cmp::max_by_key(*best, endpoint, |copy| rank(copy));
+                endpoints.push((socket, endpoint));
             }
         }
     }
+    endpoints.sort_by(|a, b| a.0.cmp(&b.0).then_with(|| rank(b.1).cmp(&rank(a.1))));
+    endpoints.dedup_by_key(|it| it.0);
     endpoints
 }
 

@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::Result;
 use foldhash::fast::RandomState;
+use smallvec::SmallVec;
 
 use super::{
     mirror::{AnyMirror, Mirror},
@@ -19,7 +20,7 @@ const BATCH: usize = 1024;
 
 pub struct Shared<K, Wish, V> {
     mirror: Mirror<K, V>,
-    wishes: HashMap<K, Vec<Wish>, RandomState>,
+    wishes: HashMap<K, SmallVec<[Wish; 1]>, RandomState>,
     /// Makes one value, or none, of all the wishes for one key.
     settle: fn(&[Wish]) -> Option<V>,
     /// A key may be here more than once.
@@ -45,11 +46,7 @@ impl<K: Copy + Ord + Hash, Wish: Clone + PartialEq, V: Copy + PartialEq> Shared<
         let (withdrawn, made) = differing(withdrawn, made);
         for (key, wish) in made {
             self.unwritten += usize::from(!self.has(key));
-            let wishes = self
-                .wishes
-                .entry(*key)
-                .or_insert_with(|| Vec::with_capacity(1));
-            wishes.push(wish.clone());
+            self.wishes.entry(*key).or_default().push(wish.clone());
         }
         for (key, wish) in withdrawn {
             if let Entry::Occupied(mut wishes) = self.wishes.entry(*key)
@@ -80,7 +77,7 @@ impl<K: Copy + Ord + Hash, Wish: Clone + PartialEq, V: Copy + PartialEq> Shared<
     }
 
     pub fn wanted(&self, key: &K) -> &[Wish] {
-        self.wishes.get(key).map_or(&[], Vec::as_slice)
+        self.wishes.get(key).map_or(&[], SmallVec::as_slice)
     }
 
     /// The keys that the next flush will look at, each once.
