@@ -265,6 +265,11 @@ pub struct Datagram {
     pub orphans: u16,
 }
 
+impl Datagram {
+    /// In place of that number, while the agent has the first fragment.
+    pub const HELD: u16 = u16::MAX;
+}
+
 assert_size!(L4Addr = 24, Tuple = 40, DatagramKey = 40, Datagram = 8);
 
 #[cfg(test)]

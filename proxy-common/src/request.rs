@@ -25,4 +25,21 @@ pub struct Request {
     pub ask: Ask,
 }
 
-assert_size!(Request = 48);
+/// A longer record of that ring: export this flow, and then have the device receive this frame again.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct HeldFrame {
+    pub key: Tuple,
+    pub device: u32,
+    pub length: u16,
+    /// 0 on a device that has none.
+    pub link_header: u16,
+    pub bytes: [u8; HeldFrame::LONGEST as usize],
+}
+
+impl HeldFrame {
+    /// The agent can hand the kernel less than a page.
+    pub const LONGEST: u16 = 2048;
+}
+
+assert_size!(Request = 48, HeldFrame = 2096);

@@ -58,6 +58,8 @@ pub struct Context {
     /// Whether the egress program must know it again.
     pub needs_ticket: bool,
     pub trial: Trial,
+    /// Whether it is a first fragment of an owned flow, and the kernel has others of its datagram.
+    pub follows_orphans: bool,
     /// Of its destination, at ingress, unless the fast path has taken it.
     pub role: AddressRole,
     /// Read before any flow or Service, so that a check is never stamped with a later epoch than it saw.
@@ -180,6 +182,7 @@ impl Context {
     pub fn prepare(&mut self) -> Option<()> {
         (self.was_encapsulated, self.needs_ticket) = (false, false);
         (self.service, self.trial) = (ServiceId::NONE, Trial::None);
+        self.follows_orphans = false;
         self.settings = *SETTINGS.get(0)?;
         self.in_use = *IN_USE.get(0)?;
         self.now = bpf::now();

@@ -85,6 +85,13 @@ fn sluice_explain(tc: TcContext) -> i32 {
     explain::run(Skb::from(tc)).map_or(TC_ACT_SHOT, |()| TC_ACT_OK)
 }
 
+/// Never attached: the agent runs it to have a device receive a frame that it has held.
+#[classifier]
+fn sluice_resend(tc: TcContext) -> i32 {
+    Skb::from(tc).receive_copy(Tag::NONE);
+    TC_ACT_OK
+}
+
 #[xdp(frags)]
 fn sluice_xdp(xdp: XdpContext) -> u32 {
     let Some(cx) = Context::take() else {

@@ -5,6 +5,7 @@
 
 mod export;
 mod promote;
+mod resend;
 pub mod rules;
 mod survey;
 
@@ -20,7 +21,7 @@ use proxy_common::{
     flow::Role,
     net::Tuple,
     node::FastPath,
-    request::{Ask, Request},
+    request::{Ask, HeldFrame, Request},
 };
 use tokio::{
     io::{Interest, unix::AsyncFd},
@@ -31,7 +32,7 @@ use tracing::{debug, warn};
 pub use self::export::export_all;
 use self::survey::Survey;
 use crate::{
-    bpf::{maps::Maps, pins},
+    bpf::{maps::Maps, pins, programs::Resender},
     linux::conntrack::Conntrack,
 };
 
@@ -43,7 +44,7 @@ const SHORTEST_REST: Duration = Duration::from_millis(2);
 const BATCH: usize = 1024;
 const RETRY: Duration = Duration::from_secs(1);
 
-pub async fn run(maps: Arc<Maps>, level: FastPath) -> Result<()> {
+pub async fn run(maps: Arc<Maps>, level: FastPath, mut resender: Resender) -> Result<()> {
     let ring = RingBuf::try_from(Map::RingBuf(MapData::from_pin(
         pins::maps().join("requests"),
     )?))?;
@@ -53,12 +54,16 @@ pub async fn run(maps: Arc<Maps>, level: FastPath) -> Result<()> {
     let mut survey = Survey::new(level);
     let (mut conntrack, mut complaint) = (Conntrack::open()?, String::new());
     loop {
-        let mut requests = Vec::<Request>::new();
+        let (mut requests, mut frames) = (Vec::<Request>::new(), Vec::<HeldFrame>::new());
         tokio::select! {
             ready = ring.readable_mut() => {
                 let mut ready = ready?;
                 while requests.len() < BATCH && let Some(request) = ready.get_inner_mut().next() {
                     requests.extend(bytemuck::try_pod_read_unaligned::<Request>(&request));
+                    if let Ok(held) = bytemuck::try_pod_read_unaligned::<HeldFrame>(&request) {
+                        requests.push(Request { tuple: held.key, ask: Ask::EXPORT });
+                        frames.push(held);
+                    }
                 }
                 if requests.len() < BATCH {
                     ready.clear_ready();
@@ -68,6 +73,12 @@ pub async fn run(maps: Arc<Maps>, level: FastPath) -> Result<()> {
         }
         let start = Instant::now();
         let answered = answer(&maps, &mut conntrack, &requests);
+        for held in &frames {
+            // Its device may have gone meanwhile.
+            if let Err(error) = resend::resend(&mut resender, held) {
+                debug!("{error:#}");
+            }
+        }
         let rest = (start.elapsed() * REST_PER_BATCH).max(SHORTEST_REST);
         match answered.and(survey.tick(&maps, &mut conntrack)) {
             Ok(()) => sleep(rest).await,

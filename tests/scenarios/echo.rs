@@ -1,12 +1,14 @@
 //! A UDP backend that the test itself plays, so that it sees each datagram whole.
 
 use std::{
+    io::ErrorKind,
     net::{SocketAddr, UdpSocket},
     time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
 use lab::{Lab, Machine, Service, stretched};
+use socket2::{Domain, Socket, Type};
 
 const PORT: u16 = 7;
 
@@ -40,6 +42,24 @@ impl Echo {
         );
         Ok(peer)
     }
+
+    /// Closes the port until `client` has been told so, and opens it again.
+    pub fn refuse_once(
+        self,
+        backend: &Machine,
+        client: &UdpSocket,
+        to: SocketAddr,
+    ) -> Result<Self> {
+        let (address, patience) = (self.0.local_addr()?, self.0.read_timeout()?);
+        drop(self);
+        client.connect(to)?;
+        client.send(b"who")?;
+        let error = client.recv(&mut [0; 9]).err().context("an answer")?;
+        ensure!(error.kind() == ErrorKind::ConnectionRefused, "{error}");
+        let socket = bind(backend, address)?;
+        socket.set_read_timeout(patience)?;
+        Ok(Self(socket))
+    }
 }
 
 /// For sockets whose datagrams must all arrive, however busy the machine is.
@@ -52,7 +72,17 @@ pub fn client(lab: &Lab, machine: &Machine) -> Result<UdpSocket> {
     bind(machine, (lab.family.unspecified(), 0).into())
 }
 
-fn bind(machine: &Machine, address: SocketAddr) -> Result<UdpSocket> {
+/// A socket of `forger`'s that sends from another pod's address.
+pub fn impostor(forger: &Machine, source: SocketAddr) -> Result<Socket> {
+    forger.enter(|| {
+        let socket = Socket::new(Domain::for_address(source), Type::DGRAM, None)?;
+        socket.set_ip_transparent_v4(true)?;
+        socket.bind(&source.into())?;
+        Ok(socket)
+    })
+}
+
+pub fn bind(machine: &Machine, address: SocketAddr) -> Result<UdpSocket> {
     let socket = machine.enter(|| Ok(UdpSocket::bind(address)?))?;
     socket.set_read_timeout(Some(stretched(Duration::from_millis(50))))?;
     Ok(socket)

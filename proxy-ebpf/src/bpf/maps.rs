@@ -114,7 +114,7 @@ pub static TALLIES: LruHashMap<ServiceId, Tally, 4096> = LruHashMap::new();
 pub static EVENTS: RingBuf<Event, { 1 << 18 }> = RingBuf::new();
 
 #[btf_map(name = "requests")]
-static REQUESTS: RingBuf<Request, { 1 << 18 }> = RingBuf::new();
+pub static REQUESTS: RingBuf<Request, { 1 << 18 }> = RingBuf::new();
 
 #[btf_map(name = "fast")]
 pub static FAST: Sparse<Tuple, FastEntry, SIZED_AT_LOAD> = Sparse::new();

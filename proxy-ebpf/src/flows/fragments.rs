@@ -1,18 +1,24 @@
 //! Gives a datagram's later fragments the ports of its first, so that they follow it.
 //!
 //! Only flows with a record need that. Conntrack reassembles all others.
+//!
+//! A fragment that comes before the first is an *orphan*. It names no flow, so it goes on to the
+//! kernel, which waits for the rest. If the first then shows an owned flow, the agent holds that
+//! fragment until it has written the flow into conntrack.
 
 use aya_ebpf::{bindings::BPF_ANY, btf_maps::Array, macros::btf_map};
 use proxy_common::{
     counter::Counter,
+    flow::Role,
     net::{Datagram, DatagramKey},
+    request::HeldFrame,
     time::Instant,
 };
 
 use crate::{
     bpf::{
         global::global,
-        maps::{FRAGMENTS, Find as _, count_many, value},
+        maps::{FRAGMENTS, Find as _, REQUESTS, count_many, value},
     },
     context::Context,
     flows,
@@ -60,13 +66,13 @@ global!(
         let key = key_of(&cx.packet.ip);
         let known = FRAGMENTS.find(&key).copied().unwrap_or_default();
         if cx.packet.kind == Kind::Transport {
-            if known.orphans != 0
-                && let Some(last) = value(REORDERED_AT.get_ptr_mut(0))
-            {
-                *last = cx.now;
-            }
-            if known.orphans != 0 && skips_conntrack(cx) {
-                count_many(Counter::FragmentOutOfOrder, known.orphans.into());
+            if known.orphans != 0 && must_be_held(cx, known.orphans) {
+                let held = Datagram {
+                    orphans: Datagram::HELD,
+                    ..Datagram::default()
+                };
+                let _ = FRAGMENTS.insert(key, held, BPF_ANY.into());
+                return;
             }
             let datagram = Datagram {
                 source_port: cx.packet.tuple.source_port,
@@ -82,7 +88,6 @@ global!(
             packet.wire_length = packet.wire_length.max(known.length.into());
             packet.kind = Kind::Transport;
         } else if cx.packet.ip.part == Part::LaterFragment {
-            // It goes on untranslated. Only the first can tell whether that was a loss.
             let datagram = Datagram {
                 orphans: known.orphans.saturating_add(1),
                 ..known
@@ -93,9 +98,44 @@ global!(
 );
 
 global!(
-    fn skips_conntrack(cx: &mut Context) -> bool {
+    /// For a first fragment that comes after so many `orphans`. Counts them if they are lost.
+    fn must_be_held(cx: &mut Context, orphans: u16) -> bool {
+        if let Some(last) = value(REORDERED_AT.get_ptr_mut(0)) {
+            *last = cx.now;
+        }
         cx.key = cx.packet.tuple;
         let flow = flows::find(cx).or_else(|| flows::find_answered(cx));
-        flow.is_some_and(|flow| flow.is_unknown_to_conntrack())
+        let Some(flow) = flow.filter(|flow| flow.is_unknown_to_conntrack()) else {
+            return false;
+        };
+        // The agent has given it back, and could not export its flow.
+        let was_held = orphans == Datagram::HELD;
+        cx.follows_orphans =
+            flow.role == Role::OWNED && !was_held && cx.settings.lease.is_held(cx.now);
+        if !cx.follows_orphans {
+            count_many(
+                Counter::FragmentOutOfOrder,
+                if was_held { 1 } else { orphans.into() },
+            );
+        }
+        cx.follows_orphans
+    }
+);
+
+global!(
+    /// Copies the packet to the agent, for the flow with the context's key.
+    pub fn hand_to_agent(skb: Skb, cx: &Context) -> Option<()> {
+        let length = u16::try_from(skb.length()).ok()?;
+        let mut slot = REQUESTS.reserve_untyped::<HeldFrame>(0)?;
+        // SAFETY: Any bits are a valid `HeldFrame`, and the kernel's memory has some.
+        let held = unsafe { slot.assume_init_mut() };
+        (held.key, held.device) = (cx.key, skb.device());
+        (held.length, held.link_header) = (length, cx.packet.ip.offset);
+        if length > HeldFrame::LONGEST || skb.load(0, length, &mut held.bytes).is_none() {
+            slot.discard(0);
+            return None;
+        }
+        slot.submit(0);
+        Some(())
     }
 );

@@ -178,10 +178,13 @@ impl Skb {
         succeeded(helper!(bpf_skb_pull_data(self.0, length)))
     }
 
-    /// Copies `length` bytes, 1 to 128 of them, to the start of `into`.
-    pub fn load(self, offset: u16, length: u16, into: &mut [u16; 64]) -> Option<()> {
-        let length = (u32::from(length).wrapping_sub(1) & 127) + 1;
-        let (skb, into) = (self.as_context(), into.as_mut_ptr().cast());
+    /// Copies `length` bytes to the start of `into`, whose size is a power of two and no less.
+    #[inline(always)]
+    pub fn load<T: Pod>(self, offset: u16, length: u16, into: &mut T) -> Option<()> {
+        let length = (core::hint::black_box(u32::from(length)).wrapping_sub(1)
+            & u32::from(T::LENGTH - 1))
+            + 1;
+        let (skb, into) = (self.as_context(), ptr::from_mut(into).cast());
         succeeded(helper!(bpf_skb_load_bytes(
             skb,
             offset.into(),

@@ -24,7 +24,7 @@ use crate::{
     context::Context,
     fib::{self, routed_as},
     flows::{
-        self, filter,
+        self, filter, fragments,
         hops::{self, Use},
         reverse, young,
     },
@@ -196,6 +196,10 @@ global!(
 global!(
     /// Sends a packet of an owned flow on, in either direction.
     pub fn forward(skb: Skb, cx: &mut Context, flow: &mut Flow, direction: Direction) -> Exit {
+        if cx.follows_orphans {
+            let lost = Exit::Stop(Counter::FragmentOutOfOrder);
+            return fragments::hand_to_agent(skb, cx).map_or(lost, |()| Exit::Spent);
+        }
         let mut exit = Exit::Hop;
         cx.translated = flow.translated(&cx.key, direction);
         cx.hop = flow.leg(direction).hop;

@@ -29,7 +29,12 @@ use crate::{
         metrics,
         metrics::{Answers, sync::SyncMetrics},
     },
-    bpf::{maps::Maps, migration::Migration, pins::Lock, programs::Loaded},
+    bpf::{
+        maps::Maps,
+        migration::Migration,
+        pins::Lock,
+        programs::{Loaded, Resender},
+    },
     config,
     config::Config,
     failover::Failover,
@@ -167,6 +172,7 @@ impl Candidate {
             conntrack: config.conntrack,
             is_first_start: !programs.are_verified(),
         };
+        let resender = programs.resender();
         let devices = Devices::adopt(config.devices, programs, maps.clone(), repairs.clone())?;
         writers.spawn(on_thread("devices", || {
             devices.follow(
@@ -176,7 +182,14 @@ impl Candidate {
             )
         })?);
 
-        let kernel_path = keepers.start(options, repairs, &addresses, &health, &mut writers)?;
+        let kernel_path = keepers.start(
+            options,
+            repairs,
+            resender,
+            &addresses,
+            &health,
+            &mut writers,
+        )?;
         let inputs = sync::Inputs {
             rules: config.rules,
             node_ip: config.node_ip,
@@ -237,6 +250,7 @@ impl Keepers {
         self,
         options: kernel_path::Options,
         repairs: Repairs,
+        resender: Resender,
         addresses: &watch::Receiver<BTreeSet<IpAddr>>,
         health: &watch::Receiver<Health>,
         parts: &mut Parts,
@@ -276,7 +290,7 @@ impl Keepers {
         let (waiting, promoter) = (first_sync(), maps.clone());
         parts.spawn(on_thread("fast-path", async move || {
             waiting.await;
-            fast_path::run(promoter, level).await
+            fast_path::run(promoter, level, resender).await
         })?);
         let (waiting, cleared) = (first_sync(), maps.clone());
         parts.spawn(on_thread("rules", async move || {

@@ -37,6 +37,7 @@ pub const EGRESS_L3: &str = "sluice_out_l3";
 const XDP: &str = "sluice_xdp";
 /// Is never attached. The CLI runs it.
 pub const EXPLAIN: &str = "sluice_explain";
+const RESEND: &str = "sluice_resend";
 
 /// Maps and programs that the node knows nothing of yet.
 pub struct Loaded {
@@ -76,7 +77,7 @@ impl Loaded {
 
         let is_needed = |name: &str| match name {
             INGRESS | EGRESS => is_migration || pins::programs().join(INGRESS).exists(),
-            EXPLAIN => false,
+            EXPLAIN | RESEND => false,
             _ => pins::programs().join(name).exists(),
         };
         thread::scope(|scope| {
@@ -205,6 +206,18 @@ impl Object {
     }
 }
 
+/// The program that has a device receive a frame. Few nodes ever need it, so it is loaded late.
+pub struct Resender(Object, Option<SchedClassifier>);
+
+impl Resender {
+    pub fn program(&mut self) -> Result<&SchedClassifier> {
+        Ok(match &mut self.1 {
+            Some(program) => program,
+            none => none.insert(SchedClassifier::from_pin(self.0.load_and_pin(RESEND)?)?),
+        })
+    }
+}
+
 pub struct Programs {
     object: Object,
     classifiers: BTreeMap<String, SchedClassifier>,
@@ -253,6 +266,10 @@ impl Programs {
     pub fn explainer(&self) -> impl FnOnce() -> Result<()> + Send + use<> {
         let object = self.object.clone();
         move || object.load_and_pin(EXPLAIN).map(drop)
+    }
+
+    pub fn resender(&self) -> Resender {
+        Resender(self.object.clone(), None)
     }
 
     /// Pins again what has been unpinned, and returns the paths.

@@ -297,25 +297,11 @@ fn forged_source_gains_nothing(lab: &Lab) -> Result<()> {
     let backend = lab.add_pod("backend", 1)?;
     let web = lab.service("echo").backends(&[&backend]);
     let (echo, to) = (Echo::behind(lab, &web, &backend)?, web.cluster_ip());
-    let device = if lab.shape.network.has_bridge() {
-        "-m physdev --physdev-in"
-    } else {
-        "-i"
-    };
-    let _rule = Rule::add(
-        lab,
-        node,
-        &format!("FORWARD {device} {} -j DROP", forger.link()),
-    )?;
+    let _rule = Rule::dropping_all_of(lab, &forger)?;
 
     let client = echo::client(lab, &pod)?;
     let source = SocketAddr::new(pod.address(lab.family), client.local_addr()?.port());
-    let socket = forger.enter(|| {
-        let socket = Socket::new(Domain::for_address(source), Type::DGRAM, None)?;
-        socket.set_ip_transparent_v4(true)?;
-        socket.bind(&source.into())?;
-        Ok(socket)
-    })?;
+    let socket = echo::impostor(&forger, source)?;
     let before = node.counter("shortcut_tc")?;
     eventually("the flow is promoted", || {
         (0..40).try_for_each(|_| echo.trip(&client, to, 1).map(drop))?;

@@ -11,7 +11,6 @@ use anyhow::{Context as _, Result, ensure};
 use lab::{
     Frontend, Lab, Machine, Network, Pod, Protocol, Proxy, Scenario, Shape, TARGET_PORT, eventually,
 };
-use socket2::{Domain, Socket, Type};
 
 use super::{
     fast_path::meter::{Meter, Rule},
@@ -235,27 +234,15 @@ fn pods(lab: &Lab) -> Result<(Pod, Pod)> {
     Ok((lab.add_pod("client", 0)?, lab.add_pod("backend", 1)?))
 }
 
-/// The firewall knows each pod by its device, as NetworkPolicy engines do.
 fn other_pod_gains_nothing_by_a_verdict_or_a_reused_flow(lab: &Lab) -> Result<()> {
     let ((client, backend), forger) = (pods(lab)?, lab.add_pod("forger", 0)?);
     let web = lab.service("echo").backends(&[&backend]);
     let (echo, to) = (Echo::behind(lab, &web, &backend)?, web.cluster_ip());
-    let device = if lab.shape.network.has_bridge() {
-        "-m physdev --physdev-in"
-    } else {
-        "-i"
-    };
-    let rule = format!("FORWARD {device} {} -j DROP", forger.link());
-    let _rule = Rule::add(lab, lab.node(0), &rule)?;
+    let _rule = Rule::dropping_all_of(lab, &forger)?;
     let socket = reused_socket(lab, &client, &echo, to)?;
     let ports = [socket.local_addr()?.port(), 1100, 1101, 1102];
     for source in ports.map(|port| SocketAddr::new(client.address(lab.family), port)) {
-        let impostor = forger.enter(|| {
-            let socket = Socket::new(Domain::for_address(source), Type::DGRAM, None)?;
-            socket.set_ip_transparent_v4(true)?;
-            socket.bind(&source.into())?;
-            Ok(socket)
-        })?;
+        let impostor = echo::impostor(&forger, source)?;
         impostor.send_to(b"forged", &to.into())?;
         // The echo fails if anything else has come first.
         echo.trip(&socket, to, 1)?;

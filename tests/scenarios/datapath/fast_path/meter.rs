@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use anyhow::{Context, Result, ensure};
-use lab::{Connection, Datagrams, Lab, Machine, Outcome, Protocol, eventually};
+use lab::{Connection, Datagrams, Lab, Machine, Outcome, Pod, Protocol, eventually};
 
 const EXCHANGES: u64 = 40;
 
@@ -14,6 +14,20 @@ pub struct Rule<'a> {
 }
 
 impl<'a> Rule<'a> {
+    /// Knows the pod by its device on the first node, as NetworkPolicy engines do.
+    pub fn dropping_all_of(lab: &'a Lab, pod: &Pod) -> Result<Self> {
+        let device = if lab.shape.network.has_bridge() {
+            "-m physdev --physdev-in"
+        } else {
+            "-i"
+        };
+        Self::add(
+            lab,
+            lab.node(0),
+            &format!("FORWARD {device} {} -j DROP", pod.link()),
+        )
+    }
+
     pub fn add(lab: &Lab, node: &'a Machine, rule: &str) -> Result<Self> {
         let iptables = lab.family.iptables();
         node.run(&format!("{iptables} -I {rule}"))?;

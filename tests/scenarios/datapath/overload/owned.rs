@@ -1,7 +1,6 @@
 //! What may happen to a flow that only the programs know, under `--fast-path=all`.
 
 use std::{
-    io::ErrorKind,
     net::{SocketAddr, UdpSocket},
     thread,
     time::Duration,
@@ -16,6 +15,7 @@ use nix::{
 use proxy_common::{
     flow::{Flow, Role},
     net::{self, Tuple},
+    young::WAYS,
 };
 
 use super::PATIENCE;
@@ -39,6 +39,9 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(owned_flow_outlives_errors_fragments_and_a_lost_neighbour)
             .everyday_on(under_all),
         Scenario::new(backend_that_is_left_to_the_table_gets_its_share).everyday_on(under_all),
+        Scenario::new(socket_with_more_flows_than_a_bucket_holds_loses_none)
+            .everyday_on(under_all)
+            .in_one_family(),
         Scenario::new(owned_flows_outlive_a_small_mtu).long(),
         Scenario::new(owned_flow_stays_in_order_through_its_export).everyday_on(under_all),
     ]
@@ -186,14 +189,7 @@ fn owned_flow_outlives_errors_fragments_and_a_lost_neighbour(lab: &Lab) -> Resul
         "fragments have moved it"
     );
 
-    let address = echo.0.local_addr()?;
-    drop(echo);
-    socket.connect(to)?;
-    socket.send(b"who")?;
-    let error = socket.recv(&mut [0; 9]).err().context("an answer")?;
-    ensure!(error.kind() == ErrorKind::ConnectionRefused, "{error}");
-    let echo = Echo(backend.enter(|| Ok(UdpSocket::bind(address)?))?);
-    echo.0.set_read_timeout(Some(PATIENCE))?;
+    let echo = echo.refuse_once(&backend, &socket, to)?;
     ensure!(
         echo.trip(&socket, to, 1)? == source,
         "the error has moved it"
@@ -214,6 +210,49 @@ fn owned_flow_outlives_errors_fragments_and_a_lost_neighbour(lab: &Lab) -> Resul
         is_owned(node, Protocol::Udp, source)?,
         "it is owned no more"
     );
+    Ok(())
+}
+
+/// All of one socket's young flows fall into one bucket, and an unanswered one never gives way.
+fn socket_with_more_flows_than_a_bucket_holds_loses_none(lab: &Lab) -> Result<()> {
+    let (client, backend) = (lab.add_pod("client", 0)?, lab.add_pod("backend", 0)?);
+    let mut ends = Vec::new();
+    for port in (7000..).take(WAYS as usize + 2) {
+        let web = lab.service(&format!("web-{port}")).backends(&[&backend]);
+        echo::publish_with_target_port(lab, &web, port)?;
+        let far = echo::bind(&backend, (backend.address(lab.family), port).into())?;
+        far.set_read_timeout(Some(PATIENCE))?;
+        ends.push((web.cluster_ip(), far));
+    }
+    let near = eventually("a bucket is full", || {
+        let near = echo::client(lab, &client)?;
+        let port = near.local_addr()?.port();
+        for (to, _) in &ends {
+            near.send_to(&port.to_be_bytes(), to)?;
+        }
+        let owned = records(lab.node(0))?;
+        let owned = owned
+            .iter()
+            .filter(|(key, _)| key.source_port == port)
+            .count();
+        ensure!(owned == WAYS as usize, "it has {owned} flows");
+        Ok(near)
+    })?;
+    near.set_read_timeout(Some(PATIENCE))?;
+    let port = near.local_addr()?.port().to_be_bytes();
+    for (to, far) in &ends {
+        let mut asked = [0; 2];
+        // Earlier attempts have left their datagrams too.
+        let peer = loop {
+            let (_, peer) = far.recv_from(&mut asked).context("no request came")?;
+            if asked == port {
+                break peer;
+            }
+        };
+        far.send_to(&asked, peer)?;
+        let (_, source) = near.recv_from(&mut asked).context("no answer came")?;
+        ensure!(source == *to, "{source} has answered for {to}");
+    }
     Ok(())
 }
 

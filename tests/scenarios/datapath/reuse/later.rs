@@ -1,15 +1,17 @@
 //! What may happen to a flow that has reused a verdict, while conntrack does not know it.
 
 use std::{
-    io::{self, ErrorKind, Write as _},
-    net::{Shutdown, TcpListener, TcpStream, UdpSocket},
+    io::{self, Write as _},
+    net::{Shutdown, SocketAddr, TcpListener, TcpStream},
 };
 
 use anyhow::{Context as _, Result, ensure};
 use lab::{Lab, Protocol, Scenario, TARGET_PORT, eventually};
+use socket2::{Domain, Socket, Type};
 
 use super::{PATIENCE, Rule, is_owned, isolate, open_reused, pods, reused_of, reused_socket};
 use crate::{
+    datapath::bytecode::packet::{Body, Packet},
     echo::Echo,
     lifecycle::restarts::{
         kernel::{put, settings},
@@ -23,6 +25,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(reused_flows_go_on_in_conntrack),
         Scenario::new(half_closed_flow_goes_on_in_conntrack).in_one_family(),
         Scenario::new(service_flow_takes_nothing_from_a_reused_direct_one).in_one_family(),
+        Scenario::new(reused_flow_outlives_fragments_out_of_order).spoils_cluster(),
         Scenario::new(reused_flow_outlives_its_agents_errors_fragments_and_a_small_mtu),
     ]
 }
@@ -117,6 +120,38 @@ fn service_flow_takes_nothing_from_a_reused_direct_one(lab: &Lab) -> Result<()> 
     Ok(())
 }
 
+/// The kernel has the last fragment before anybody can tell its flow.
+fn reused_flow_outlives_fragments_out_of_order(lab: &Lab) -> Result<()> {
+    const SIZE: usize = 3000;
+    let (client, backend) = pods(lab)?;
+    let web = lab.service("web").backends(&[&backend]);
+    let (echo, to) = (Echo::behind(lab, &web, &backend)?, web.cluster_ip());
+    let address = echo.0.local_addr()?;
+    let _policy = isolate(lab, &client, &backend, address.port())?;
+    let socket = reused_socket(lab, &client, &echo, to)?;
+    let source = SocketAddr::new(client.address(lab.family), socket.local_addr()?.port());
+
+    let wire = backend.enter(|| {
+        let raw = socket2::Protocol::from(nix::libc::IPPROTO_RAW);
+        Ok(Socket::new(
+            Domain::for_address(source),
+            Type::RAW,
+            Some(raw),
+        )?)
+    })?;
+    let answer = Packet::new(address, source, Body::Udp(SIZE));
+    for fragment in answer.fragments(7, 1200).iter().rev() {
+        wire.send_to(fragment, &SocketAddr::new(source.ip(), 0).into())?;
+    }
+    let got = socket.recv_from(&mut [0; 2 * SIZE]).context("no answer")?;
+    ensure!(got == (SIZE, to), "the client got {got:?}");
+    ensure!(
+        echo.trip(&socket, to, SIZE)? == source,
+        "the flow has moved"
+    );
+    Ok(())
+}
+
 /// No agent could export the flows, so the programs must cope.
 fn reused_flow_outlives_its_agents_errors_fragments_and_a_small_mtu(lab: &Lab) -> Result<()> {
     let (client, backend) = pods(lab)?;
@@ -140,13 +175,7 @@ fn reused_flow_outlives_its_agents_errors_fragments_and_a_small_mtu(lab: &Lab) -
         "fragments came from {source}"
     );
 
-    drop(echo);
-    socket.connect(to)?;
-    socket.send(b"who")?;
-    let error = socket.recv(&mut [0; 9]).err().context("an answer")?;
-    ensure!(error.kind() == ErrorKind::ConnectionRefused, "{error}");
-    let echo = Echo(backend.enter(|| Ok(UdpSocket::bind(address)?))?);
-    echo.0.set_read_timeout(Some(PATIENCE))?;
+    let echo = echo.refuse_once(&backend, &socket, to)?;
 
     let (far, link) = (lab.node(1), backend.link());
     far.ip(&format!(
