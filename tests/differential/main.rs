@@ -53,15 +53,15 @@ const fn series(network: Network, sluice: Proxy, batches: usize, cases_each: usi
 
 const EVERYDAY: &[Series] = &[
     series(Network::Routed, Proxy::SLUICE_ALL, 2, 9),
-    series(BRIDGE, Proxy::SLUICE_OFF, 2, 9),
+    series(BRIDGE, Proxy::SLUICE, 2, 9),
 ];
 
 const LONG: &[Series] = &[
-    series(Network::Routed, Proxy::SLUICE_OFF, 8, 50),
+    series(Network::Routed, Proxy::SLUICE, 8, 50),
     series(Network::Routed, Proxy::SLUICE_ALL, 8, 50),
     series(BRIDGE, Proxy::SLUICE_OFF, 8, 50),
     series(BRIDGE, Proxy::SLUICE_ALL, 8, 50),
-    series(Network::Vxlan, Proxy::SLUICE_OFF, 4, 50),
+    series(Network::Vxlan, Proxy::SLUICE, 4, 50),
     series(Network::Vxlan, Proxy::SLUICE_ALL, 4, 50),
 ];
 

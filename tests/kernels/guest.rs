@@ -18,6 +18,7 @@ pub fn run() -> ExitCode {
         Scenario::new(sctp::associations_are_translated),
         Scenario::new(devices::vlan_is_served),
         Scenario::new(devices::bond_is_served_through_a_failover),
+        Scenario::new(devices::status_says_that_xdp_does_nothing_on_a_bond).in_one_family(),
         Scenario::new(devices::ipip_carries_services).in_one_family(),
         Scenario::new(encryption::esp_carries_every_flow),
         Scenario::new(encryption::wireguard_carries_every_flow),

@@ -22,6 +22,7 @@ const FLOWS: &[&str] = &[
     "renamed_and_recreated_links_are_served",
     "v4::repeat_flows_skip_netfilter_on_both_nodes",
     "v4::traffic_outlives_the_agent",
+    "v4::reused_flow_outlives_fragments_out_of_order",
 ];
 
 const PACKETS: &[&str] = &[

@@ -24,6 +24,19 @@ pub fn bond_is_served_through_a_failover(lab: &Lab) -> Result<()> {
     })
 }
 
+pub fn status_says_that_xdp_does_nothing_on_a_bond(lab: &Lab) -> Result<()> {
+    let node = lab.node(0);
+    node.ip("link add idle type bond")?;
+    node.agent.upgrade(&["--xdp=idle"])?;
+    let status = node.sluice("status")?;
+    ensure!(
+        status.contains("it is a bond, and XDP sees only its members"),
+        "{status}"
+    );
+    node.agent.upgrade(&[])?;
+    node.ip("link delete idle")
+}
+
 /// Joins a machine to the first node by two wires, on which `stack` builds a device named `top` at
 /// each end. The machine must be served, as a client and as a backend, before and after `change`.
 fn across(lab: &Lab, stack: &str, change: impl Fn(&Machine) -> Result<()>) -> Result<()> {

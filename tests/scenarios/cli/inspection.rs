@@ -163,12 +163,17 @@ fn device_that_refuses_xdp_stays_on_tc(lab: &Lab) -> Result<()> {
     node.ip(&format!(
         "link add overlay type vxlan id 9 dev {UPLINK} dstport 4789"
     ))?;
-    node.agent.start_with(&["--xdp=overlay"])?;
+    node.ip("link add jumbo mtu 9000 type vxlan id 10 dstport 4789")?;
+    node.agent.start_with(&["--xdp=overlay", "--xdp=jumbo"])?;
 
     let (refused, accepted) = (device(lab, "overlay")?, device(lab, UPLINK)?);
     equal(
         &refused["problem"],
         &json!("no XDP, so it stays on TC: its driver has no native XDP"),
+    )?;
+    equal(
+        &device(lab, "jumbo")?["problem"],
+        &json!("no XDP, so it stays on TC: with jumbo frames: its driver has no native XDP"),
     )?;
     equal(&accepted["hooks"], &json!([refused["hooks"][0], "xdp"]))
 }
