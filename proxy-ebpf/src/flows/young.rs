@@ -113,8 +113,7 @@ references!(Bucket);
 
 global!(
     fn lock(bucket: &mut Bucket) -> bool {
-        (0..black_box(LOCK_ATTEMPTS).min(LOCK_ATTEMPTS))
-            .any(|_| swap(&mut bucket.is_locked, 1) == 0)
+        (0..LOCK_ATTEMPTS).any(|_| swap(&mut bucket.is_locked, 1) == 0)
     }
 );
 
