@@ -105,6 +105,8 @@ flags! {
         const DETOURED = 1 << 2;
         /// The record is in the table of young flows, which it never leaves for a map.
         const YOUNG = 1 << 3;
+        /// It is young, and was dialled to an address of the node's, as only `--fast-path=all` allows.
+        const TO_THE_NODE = 1 << 4;
     }
 }
 

@@ -229,7 +229,8 @@ impl Tuple {
         cast(*self)
     }
 
-    /// Cheap, and neither secret nor stable between versions. Its upper bits are the best.
+    /// Cheap, and not secret. Its upper bits are the best. Pinned maps depend on it, so it changes
+    /// only with the layout.
     pub fn digest(&self) -> u64 {
         let [a, b, c, d, rest] = self.words();
         let addresses = (a ^ b ^ (c ^ d).rotate_left(32)).wrapping_mul(GOLDEN_RATIO);

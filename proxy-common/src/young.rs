@@ -28,7 +28,7 @@ const LINGER: u32 = 50;
 pub struct Bucket {
     /// For each slot, its client's [`Client::tag`], or 0 if it is free.
     pub tags: [u16; WAYS as usize],
-    /// Not 0 while a program adds a record.
+    /// Not 0 while a program adds or removes a record.
     pub is_locked: u32,
     /// Where the search for a slot begins, so that the oldest record gives way first.
     pub next: u32,
@@ -105,6 +105,23 @@ mod tests {
         ) {
             prop_assert_eq!(Bucket { tags, ..Bucket::default() }.has(tag), tags.contains(&tag));
         }
+    }
+
+    /// An upgrade finds pinned records and filters by these numbers.
+    #[test]
+    fn digests_are_those_of_this_layout() {
+        let end = |ip: &str, port| {
+            L4Addr::new(
+                ip.parse::<core::net::IpAddr>().unwrap().into(),
+                port,
+                Protocol::UDP,
+            )
+        };
+        let tuple = Tuple::new(end("10.244.1.2", 40_000), end("fd00::a", 53));
+        assert_eq!(
+            (crate::LAYOUT_VERSION, tuple.from().digest(), tuple.digest()),
+            (3, 5_987_656_746_764_203_012, 2_501_028_164_297_127_300)
+        );
     }
 
     #[test]

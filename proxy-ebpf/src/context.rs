@@ -18,7 +18,7 @@ use crate::{
     bpf::{
         self,
         global::{Argument, references},
-        maps::{IN_USE, SETTINGS, fetch_add, role_of},
+        maps::{IN_USE, SETTINGS, role_of, swap},
     },
     packet::{encap::DsrHeader, headers::Be16, parse::Packet},
 };
@@ -26,7 +26,10 @@ use crate::{
 /// It lives in a map, not on the stack, which is too small. The verifier does not follow values
 /// through a map either, so the many ways of parsing a packet become one way on from there.
 #[btf_map(name = "context")]
-static CONTEXT: PerCpuArray<Context, 1> = PerCpuArray::new();
+static CONTEXT: PerCpuArray<Context, { CONTEXTS as usize }> = PerCpuArray::new();
+
+/// So many programs may interrupt each other on one CPU. Most kernels use only the first.
+const CONTEXTS: u32 = 4;
 
 /// The agent sets this on a PREEMPT_RT kernel, where one program can interrupt another on a CPU.
 /// Elsewhere the verifier cuts out what depends on it.
@@ -86,8 +89,10 @@ pub struct Context {
     dice: u64,
     /// The destinations that this CPU has lately seen.
     known_roles: [KnownRole; KNOWN_ROLES],
-    /// How many programs on this CPU want the context, where that can be more than one.
-    takers: u32,
+    /// Its index in the map.
+    place: u32,
+    /// Not 0 while a program has it, where another could interrupt that one.
+    is_taken: u32,
 }
 
 const KNOWN_ROLES: usize = 64;
@@ -156,24 +161,35 @@ pub struct Query {
 }
 
 impl Context {
-    /// This CPU's context, for a program to take once and then [release](Self::release). It holds
-    /// what the last packet left there. Fails if a program that this one has interrupted has it.
+    /// A context of this CPU's, for a program to take once and then [release](Self::release). It
+    /// holds what the last packet left there. Fails if the programs that this one has interrupted
+    /// have them all.
     #[inline(always)]
     pub fn take() -> Option<&'static mut Self> {
+        Self::at(if is_preemptible() {
+            take_a_free_one()
+        } else {
+            0
+        })
+    }
+
+    #[inline(always)]
+    fn at(place: u32) -> Option<&'static mut Self> {
         // SAFETY: The map starts as zeros, which is a valid `Context`. TC and XDP programs run
-        // with bottom halves off, one at a time on a CPU, except where `takers` keeps them apart.
-        let cx = CONTEXT.get_ptr_mut(0).map(|cx| unsafe { &mut *cx })?;
-        if is_preemptible() && fetch_add(&mut cx.takers, 1) != 0 {
-            cx.release();
-            return None;
-        }
-        Some(cx)
+        // with bottom halves off, one at a time on a CPU, except where `is_taken` keeps them apart.
+        CONTEXT.get_ptr_mut(place).map(|cx| unsafe { &mut *cx })
+    }
+
+    /// The context that a caller has passed, as the map's value that it is.
+    #[inline(always)]
+    fn again(passed: Option<&Self>) -> Option<&'static mut Self> {
+        Self::at(if is_preemptible() { passed?.place } else { 0 })
     }
 
     #[inline(always)]
     pub fn release(&mut self) {
         if is_preemptible() {
-            fetch_add(&mut self.takers, u32::MAX);
+            swap(&mut self.is_taken, 0);
         }
     }
 
@@ -215,6 +231,16 @@ impl Context {
     }
 }
 
+/// Returns its place, or one beyond the last.
+#[inline(never)]
+fn take_a_free_one() -> u32 {
+    let take = |&place: &u32| {
+        let cx = Context::at(place).and_then(|cx| (swap(&mut cx.is_taken, 1) == 0).then_some(cx));
+        cx.map(|cx| cx.place = place).is_some()
+    };
+    (0..CONTEXTS).find(take).unwrap_or(CONTEXTS)
+}
+
 /// The callee looks the context up again, so that its fields can be keys. The pointer goes along
 /// to show the compiler that the callee uses it.
 impl Argument for &mut Context {
@@ -227,9 +253,8 @@ impl Argument for &mut Context {
 
     #[inline(always)]
     unsafe fn receive(wire: Self::Wire) -> Option<Self> {
-        black_box(wire);
         // SAFETY: It is the context that was sent, and the caller is waiting.
-        CONTEXT.get_ptr_mut(0).map(|cx| unsafe { &mut *cx })
+        Context::again(unsafe { black_box(wire).as_ref() })
     }
 }
 
@@ -243,7 +268,7 @@ impl Argument for &Context {
 
     #[inline(always)]
     unsafe fn receive(wire: Self::Wire) -> Option<Self> {
-        black_box(wire);
-        CONTEXT.get(0)
+        // SAFETY: As above.
+        Context::again(unsafe { black_box(wire).as_ref() }).map(|cx| &*cx)
     }
 }

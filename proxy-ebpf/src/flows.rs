@@ -17,7 +17,7 @@ use proxy_common::{
     counter::Counter,
     flow::{Direction, Flow, Mode, Phase, Role},
     net::Protocol,
-    node::FastPath,
+    node::{AddressRole, FastPath},
     observe::EventKind,
     service::{ClientPolicy, ServiceId},
 };
@@ -194,6 +194,7 @@ global!(
     pub fn file_young(cx: &mut Context) -> bool {
         cx.draft.mode.remove(Mode::KEPT);
         cx.draft.mode.insert(Mode::YOUNG);
+        (cx.draft.mode).set(Mode::TO_THE_NODE, cx.role.contains(AddressRole::LOCAL));
         announce_draft(cx);
         cx.translated = cx.draft.delivered(&cx.key).reversed();
         let is_filed = !(cx.in_use.has_reverse_entries() && reverse::is_held(&cx.translated))

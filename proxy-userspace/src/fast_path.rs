@@ -74,27 +74,33 @@ pub async fn run(maps: Arc<Maps>, level: FastPath, mut resender: Resender) -> Re
         let start = Instant::now();
         let answered = answer(&maps, &mut conntrack, &requests);
         for held in &frames {
-            // Its device may have gone meanwhile.
             if let Err(error) = resend::resend(&mut resender, held) {
-                debug!("{error:#}");
+                complain(&mut complaint, format!("a datagram is lost: {error:#}"));
             }
         }
         let rest = (start.elapsed() * REST_PER_BATCH).max(SHORTEST_REST);
         match answered.and(survey.tick(&maps, &mut conntrack)) {
             Ok(()) => sleep(rest).await,
             Err(error) => {
-                let error = format!("{error:#}");
-                if complaint == error {
-                    debug!("{error}");
-                } else {
-                    warn!("flows stay on the kernel path: {error}");
-                }
-                complaint = error;
+                complain(
+                    &mut complaint,
+                    format!("flows stay on the kernel path: {error:#}"),
+                );
                 sleep(RETRY).await;
                 conntrack = Conntrack::open()?;
             }
         }
     }
+}
+
+/// Warns of each trouble once in a row.
+fn complain(last: &mut String, complaint: String) {
+    if *last == complaint {
+        debug!("{complaint}");
+    } else {
+        warn!("{complaint}");
+    }
+    *last = complaint;
 }
 
 fn answer(maps: &Maps, conntrack: &mut Conntrack, requests: &[Request]) -> Result<()> {

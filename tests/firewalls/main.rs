@@ -61,7 +61,7 @@ const fn reusing(network: Network, iptables: Iptables, cases: usize, repeating: 
 }
 
 const EVERYDAY: &[Series] = &[
-    reusing(Network::Routed, Nft, 8, 4),
+    reusing(Network::Routed, Nft, 16, 4),
     series(BRIDGE, Legacy, Proxy::SLUICE_ESTABLISHED, 14),
 ];
 

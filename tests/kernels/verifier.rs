@@ -22,6 +22,7 @@ const PATIENCE: Duration = Duration::from_secs(90);
 pub const OPTIONS: [&str; 3] = ["PROGRAMS", "PATIENCE", "TRACE"];
 const LOG_LINES: usize = 120;
 /// The agent turns the programs' debug events on with `-v`, and the verifier then walks more code.
+/// So it does under `PREEMPT_RT`, which the second mode also stands for.
 const LOG_LEVELS: [(&str, u8); 2] = [("quiet", 0), ("verbose", 4)];
 
 /// Prints the verifier's count for each program, or the end of its log.
@@ -49,6 +50,7 @@ pub fn load_every_program() -> Result<()> {
             .btf(None)
             .verifier_log_level(log_level)
             .override_global("AYA_LOG_LEVEL", &level, true)
+            .override_global("IS_PREEMPTIBLE", &u8::from(level != 0), true)
             .load(&object)
             .context("creating the maps")?;
         let mut programs: Vec<_> = ebpf.programs_mut().collect();

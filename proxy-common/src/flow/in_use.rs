@@ -6,6 +6,7 @@ use super::{Flow, Mode, Role};
 use crate::net::Tuple;
 
 /// The kinds beside the roles, which are those of the records in the hash maps.
+const TO_THE_NODE: usize = 5;
 const YOUNG: usize = 6;
 const MASQUERADED: usize = 7;
 /// A kind is forgotten once so many sweeps have found none of it. A single sweep could miss a
@@ -32,15 +33,15 @@ impl InUse {
     }
 
     pub fn has_hashed(self) -> bool {
-        !self.has_only(&[YOUNG])
+        !self.has_only(&[YOUNG, TO_THE_NODE])
     }
 
     pub fn has_reverse_entries(self) -> bool {
         self.has(Role::OWNED) || self.has(Role::PASSING)
     }
 
-    /// Whether every record is of an owned flow that keeps its source. Such a flow is forwarded, so
-    /// no packet from the node or to it has anything to do with one.
+    /// Whether every record is of an owned flow that neither comes from the node nor was dialled to it.
+    /// Then no packet from the node or to it has anything to do with one.
     pub fn has_only_pods_flows(self) -> bool {
         self.has_only(&[YOUNG, Role::OWNED.0.into()])
     }
@@ -58,6 +59,9 @@ impl InUse {
                 *left = SWEEPS;
             }
         };
+        if flow.mode.contains(Mode::TO_THE_NODE) {
+            set(TO_THE_NODE);
+        }
         if flow.mode.contains(Mode::YOUNG) {
             return set(YOUNG);
         }

@@ -54,10 +54,17 @@ pub fn owner(reply: &Tuple) -> Option<&'static mut Record> {
     record_at(slot_of(reply, Direction::Reply))
 }
 
-#[inline(always)]
-pub fn remove(key: &Tuple) {
-    set_tag(slot_of(key, Direction::Forward), 0);
-}
+global!(
+    pub fn remove(key: &Tuple) {
+        // Or another CPU could give the slot to a new flow between these two steps.
+        if let Some(bucket) = bucket_of(Client::of(&key.from()))
+            && lock(bucket)
+        {
+            set_tag(slot_of(key, Direction::Forward), 0);
+            swap(&mut bucket.is_locked, 0);
+        }
+    }
+);
 
 global!(
     /// Of the flow whose packets in this direction have this tuple.

@@ -197,8 +197,12 @@ global!(
     /// Sends a packet of an owned flow on, in either direction.
     pub fn forward(skb: Skb, cx: &mut Context, flow: &mut Flow, direction: Direction) -> Exit {
         if cx.follows_orphans {
-            let lost = Exit::Stop(Counter::FragmentOutOfOrder);
-            return fragments::hand_to_agent(skb, cx).map_or(lost, |()| Exit::Spent);
+            if fragments::hand_to_agent(skb, cx).is_some() {
+                return Exit::Spent;
+            }
+            // Conntrack can reassemble the next one.
+            ask_agent(Ask::EXPORT, &cx.key);
+            return Exit::Stop(Counter::FragmentOutOfOrder);
         }
         let mut exit = Exit::Hop;
         cx.translated = flow.translated(&cx.key, direction);

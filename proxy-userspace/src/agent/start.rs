@@ -223,14 +223,15 @@ fn write_settings(
     timeouts: Timeouts,
 ) -> Result<()> {
     maps.change_settings(|settings| {
+        // Another level may not have noted every tuple that this one could take.
+        if settings.fast_path != config.fast_path {
+            settings.lease = Lease::default();
+        }
         settings.obstacles = obstacles;
         settings.fast_path = config.fast_path;
         settings.timeouts = timeouts;
         settings.source_ports = config.source_ports;
         settings.is_frozen = 0;
-        if !config.fast_path.opens_flows() {
-            settings.lease = Lease::default();
-        }
     })
 }
 

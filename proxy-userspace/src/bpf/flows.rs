@@ -11,6 +11,7 @@ use anyhow::Result;
 use proxy_common::{
     flow::{Flow, InUse, Mode, ReverseEntry},
     net::Tuple,
+    young::SLOTS,
 };
 
 use self::young::Young;
@@ -29,18 +30,12 @@ pub struct FlowTable {
 }
 
 impl FlowTable {
-    pub const NAMES: [&str; 7] = [
-        "flows",
-        "flows_lru",
-        "claims",
-        "claims_lru",
-        "in_use",
-        "young_buckets",
-        "young_flows",
-    ];
+    pub const NAMES: [&str; 5] = ["flows", "flows_lru", "claims", "claims_lru", "in_use"];
+    /// These have one size, whatever `--max-flows` is.
+    pub const YOUNG: [&str; 2] = ["young_buckets", "young_flows"];
 
     pub fn open_in(folder: &Path) -> Result<Self> {
-        let [flows, flows_lru, claims, claims_lru, in_use, young @ ..] = Self::NAMES;
+        let [flows, flows_lru, claims, claims_lru, in_use] = Self::NAMES;
         Ok(Self {
             records: [
                 Table::open_in(folder, flows)?,
@@ -50,7 +45,7 @@ impl FlowTable {
                 Table::open_in(folder, claims)?,
                 Table::open_in(folder, claims_lru)?,
             ],
-            young: Young::open_in(folder, young)?,
+            young: Young::open_in(folder, Self::YOUNG)?,
             in_use: Mapped::open_in(folder, in_use)?,
         })
     }
@@ -60,13 +55,24 @@ impl FlowTable {
     }
 
     /// Starts with the records that are never evicted.
-    pub fn usage(&self) -> Result<[Usage; 4]> {
+    pub fn usage(&self) -> Result<[Usage; 5]> {
         let ([flows, flows_lru], [claims, claims_lru]) = (&self.records, &self.reverse);
         Ok([
             flows.usage()?,
             flows_lru.usage()?,
             claims.usage()?,
             claims_lru.usage()?,
+            Usage {
+                name: Self::YOUNG[1],
+                // The others' slots are free for the taking.
+                entries: (self
+                    .young
+                    .all()
+                    .filter(|it| it.flow.must_be_kept(it.key.protocol))
+                    .count())
+                .try_into()?,
+                capacity: SLOTS.try_into()?,
+            },
         ])
     }
 
@@ -119,25 +125,24 @@ impl FlowTable {
         Ok(())
     }
 
+    /// Has the programs look for records of this kind.
+    pub fn announce(&self, key: &Tuple, flow: &Flow) {
+        self.change_in_use(|mut in_use| {
+            in_use.insert(key, flow);
+            in_use
+        });
+    }
+
     /// Adds or replaces a record, in the hash map that its mode names. Its reverse entry comes
     /// first, and it is added to one map before it leaves the other.
     pub fn insert(&self, key: &Tuple, flow: &Flow) -> Result<()> {
-        let mut flow = *flow;
-        if flow.mode.contains(Mode::YOUNG) {
-            flow.mode.remove(Mode::YOUNG);
-            flow.mode.set(Mode::KEPT, flow.must_be_kept(key.protocol));
-        }
-        self.change_in_use(|mut in_use| {
-            in_use.insert(key, &flow);
-            in_use
-        });
+        self.announce(key, flow);
         let tier = usize::from(!flow.mode.contains(Mode::KEPT));
         if let Some(reply) = flow.reverse_key(key) {
             self.reverse[tier].put(&reply, ReverseEntry::new(key, flow.opened_at))?;
             self.reverse[1 - tier].remove(&reply)?;
         }
-        self.records[tier].put(key, flow)?;
-        self.young.remove_if(key, |_| true);
+        self.records[tier].put(key, *flow)?;
         self.records[1 - tier].remove(key).map(drop)
     }
 

@@ -21,7 +21,7 @@ use std::{
 
 use anyhow::{Context as _, Result, ensure};
 use aya::maps::MapInfo;
-use proxy_common::{LAYOUT_VERSION, node::Settings};
+use proxy_common::{LAYOUT_VERSION, flow::Mode, node::Settings};
 use tracing::{info, warn};
 
 use super::{
@@ -32,14 +32,12 @@ use super::{
 };
 
 /// What a change of size replaces. The old and the new programs share every other map.
-const RESIZED: [&str; 10] = [
+const RESIZED: [&str; 8] = [
     "flows",
     "flows_lru",
     "claims",
     "claims_lru",
     "in_use",
-    "young_buckets",
-    "young_flows",
     "fast",
     "settings",
     "layout",
@@ -153,9 +151,9 @@ impl Migration {
             pins::create_folder(&former())?;
             // `layout` comes last, since it marks a whole set.
             let replaced = if found.is_current() {
-                &RESIZED[..]
+                [&FlowTable::YOUNG[..], &RESIZED].concat()
             } else {
-                &layout2::READ[..]
+                layout2::READ.into()
             };
             for name in replaced {
                 fs::hard_link(pins::maps().join(name), former().join(name))
@@ -227,7 +225,15 @@ impl Resize {
     pub fn copy(&self) -> Result<()> {
         let (mut lost, mut cause) = (0_u32, None);
         self.from.scan(|key, old| {
-            let known = self.to.find(key)?;
+            // Both sets of programs have the same table of those.
+            if old.mode.contains(Mode::YOUNG) {
+                self.to.announce(key, old);
+                return Ok(());
+            }
+            let known = self
+                .to
+                .find(key)?
+                .filter(|it| !it.mode.contains(Mode::YOUNG));
             if let Some(flow) = known.map_or(Some(*old), |known| merge::merged(old, &known))
                 && let Err(error) = self.to.insert(key, &flow)
             {

@@ -21,6 +21,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(explain::explanations_give_the_reason_for_each_refusal_and_exclusion),
         Scenario::new(explain::explanations_follow_affinity).in_one_family(),
         Scenario::new(top_counts_each_flow_and_packet_once),
+        Scenario::new(commands_cover_both_paths_with_no_agent).in_one_family(),
         Scenario::new(flows::flows_show_direct_ones_on_request_and_idle_times).in_one_family(),
         Scenario::new(colour_shows_only_on_a_terminal).in_one_family(),
         Scenario::new(commands_of_the_manual_work).in_one_family(),
@@ -98,6 +99,51 @@ fn trace_follows_flows_and_drops(lab: &Lab) -> Result<()> {
     ];
     let events = trace.end_amid(|| Ok(()))?.exits(0)?.json_lines()?;
     has(&events.into(), &expected.concat().into())
+}
+
+fn commands_cover_both_paths_with_no_agent(lab: &Lab) -> Result<()> {
+    let (node, client, backend) = (
+        lab.node(0),
+        lab.add_pod("client", 0)?,
+        lab.add_pod("backend", 0)?,
+    );
+    let vip = lab
+        .publish(lab.service("web").backends(&[&backend]))?
+        .cluster_ip();
+    explain::await_surveyed(lab, [&client, &backend], vip)?;
+    let mut fast = client.connect(vip)?;
+    flows::await_path(lab, &mut fast, "shortcut")?;
+    node.agent.kill()?;
+
+    // The host's flows take the kernel path.
+    let mut trace = Running::start(lab, "sluice trace --service web --count 2 -o json")?;
+    trace.await_listening()?;
+    let mut slow = node.connect(vip)?;
+    slow.ask()?.answer()?;
+    let events = trace.end_amid(|| Ok(()))?.exits(0)?.json_lines()?;
+    has(
+        &events.into(),
+        &json!([{ "event": "opened" }, { "event": "answered" }]),
+    )?;
+    flows::await_path(lab, &mut slow, "netfilter")?;
+    let backends = node.sluice_json("backends --service web --protocol tcp")?;
+    has(&backends, &json!([{ "flows": 2 }]))?;
+    for connection in [&mut fast, &mut slow] {
+        eventually("top counts its packets", || {
+            let top = Running::start(lab, "sluice top --interval 1 --count 1 -o json")?;
+            let frame = top
+                .end_amid(|| connection.ask()?.answer().map(drop))?
+                .exits(0)?
+                .json()?;
+            let row = &frame["services"][0];
+            ensure!(
+                row["live"] == 2 && row["packets"].as_u64() > Some(0),
+                "{frame:#}"
+            );
+            Ok(())
+        })?;
+    }
+    Ok(())
 }
 
 fn top_counts_by_service(lab: &Lab) -> Result<()> {

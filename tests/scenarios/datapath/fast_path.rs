@@ -36,6 +36,10 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(only_flows_of_services_are_promoted_and_on_both_nodes).only(|shape| {
             promotes_in_tc(shape) && matches!(shape.network, Network::Routed | Network::Vxlan)
         }),
+        Scenario::new(later_rule_on_the_backends_node_stops_a_promoted_flow)
+            .only(Shape::is_default)
+            .in_one_family()
+            .long(),
         Scenario::new(later_rule_stops_a_promoted_flow)
             .only(|shape| promotes(shape) && shape.network == Network::Routed)
             .in_one_family(),
@@ -183,6 +187,29 @@ fn later_rule_stops_a_promoted_flow(lab: &Lab) -> Result<()> {
 
     std::mem::drop(drop);
     meter.sees_little_of(&mut stopped[1])
+}
+
+fn later_rule_on_the_backends_node_stops_a_promoted_flow(lab: &Lab) -> Result<()> {
+    let (node, pod, backend) = (
+        lab.node(1),
+        lab.add_pod("client", 0)?,
+        lab.add_pod("backend", 1)?,
+    );
+    let to = lab
+        .publish(lab.service("web").backends(&[&backend]))?
+        .cluster_ip();
+    let meter = Meter::on(lab, node, &backend)?;
+    for protocol in Protocol::BOTH {
+        let mut talk = Talk::open(lab, &pod, protocol, to)?;
+        meter.sees_little_of(&mut talk)?;
+        let rule = format!("FORWARD -d {} -j DROP", backend.address(lab.family));
+        let _rule = Rule::add(lab, node, &rule)?;
+        within(Duration::from_secs(20), "the flow is stopped", || {
+            let enough = if protocol == Protocol::Tcp { 1 } else { 8 };
+            (0..enough).try_for_each(|_| talk.glance()?.is(&Outcome::TimedOut))
+        })?;
+    }
+    Ok(())
 }
 
 fn conntrack_follows_a_promoted_connection_to_its_end(lab: &Lab) -> Result<()> {

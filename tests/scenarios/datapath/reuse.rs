@@ -4,12 +4,14 @@ mod later;
 
 use std::{
     net::{SocketAddr, UdpSocket},
-    time::Duration,
+    thread,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context as _, Result, ensure};
 use lab::{
-    Frontend, Lab, Machine, Network, Pod, Protocol, Proxy, Scenario, Shape, TARGET_PORT, eventually,
+    Frontend, Lab, Machine, Network, Outcome, Pod, Protocol, Proxy, Scenario, Shape, TARGET_PORT,
+    eventually,
 };
 
 use super::{
@@ -31,6 +33,9 @@ pub fn scenarios() -> Vec<Scenario> {
     let own = vec![
         Scenario::new(repeat_flows_skip_netfilter_on_both_nodes).only(reuses),
         Scenario::new(only_plain_flows_of_pods_reuse_a_verdict).only(routed),
+        Scenario::new(changed_set_bars_new_flows_within_a_second)
+            .only(routed)
+            .in_one_family(),
         Scenario::new(barred_backend_stays_barred_beside_one_that_answers).only(routed),
         Scenario::new(other_pod_gains_nothing_by_a_verdict_or_a_reused_flow)
             .only(|shape| reuses(shape) && shape.network != Network::Bridge { netfilter: false }),
@@ -72,7 +77,7 @@ fn reused_of(lab: &Lab, client: &Machine, protocol: Protocol, to: SocketAddr) ->
     Ok(lab.node(0).counter("flows_reused")? - before)
 }
 
-fn await_reuse(lab: &Lab, client: &Machine, protocol: Protocol, to: SocketAddr) -> Result<()> {
+pub fn await_reuse(lab: &Lab, client: &Machine, protocol: Protocol, to: SocketAddr) -> Result<()> {
     eventually("verdicts are reused", || {
         let reused = reused_of(lab, client, protocol, to)?;
         ensure!(reused > FLOWS / 2, "only {reused} of {FLOWS} are");
@@ -196,6 +201,42 @@ fn only_plain_flows_of_pods_reuse_a_verdict(lab: &Lab) -> Result<()> {
         );
     }
     await_reuse(lab, &pod, Protocol::Tcp, web.cluster_ip())
+}
+
+/// Nothing tells the agent of a change to an ipset, and an old flow goes on all the while.
+fn changed_set_bars_new_flows_within_a_second(lab: &Lab) -> Result<()> {
+    const TERM: Duration = Duration::from_secs(1);
+    let (client, backend) = pods(lab)?;
+    let to = lab
+        .publish(lab.service("web").backends(&[&backend]))?
+        .cluster_ip();
+    let (old, address) = (client.udp(lab.family)?, client.address(lab.family));
+    old.ask(to)?.answered_by(&backend)?;
+    for node in &lab.nodes[..2] {
+        let family = lab.family.pick("inet", "inet6");
+        node.run(&format!("ipset create barred hash:ip family {family}"))?;
+        let barred = "-m set --match-set barred src -m conntrack --ctstate NEW";
+        let rule = Rule::add(lab, node, &format!("FORWARD {barred} -j REJECT"))?;
+        open_reused(lab, Protocol::Udp, || {
+            Ok((client.ask(Protocol::Udp, to)?.peer, ()))
+        })?;
+
+        node.run(&format!("ipset add barred {address}"))?;
+        let (changed, mut late) = (Instant::now(), 0);
+        while late < FLOWS {
+            old.ask(to)?.answered_by(&backend)?;
+            let (age, outcome) = (changed.elapsed(), client.dial(Protocol::Udp, to)?);
+            if age > TERM {
+                (outcome.is(&Outcome::Refused))
+                    .with_context(|| format!("{age:?} later on {}", node.name()))?;
+                late += 1;
+            }
+            thread::sleep(Duration::from_millis(5));
+        }
+        drop(rule);
+        node.run("ipset destroy barred")?;
+    }
+    Ok(())
 }
 
 /// The programs pick the backend before they look for a verdict, so each keeps its share.

@@ -9,19 +9,27 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use lab::{
-    Frontend, GREETING_PORT, Lab, Machine, Network, Outcome, Proxy, Scenario, Server, Shape,
-    eventually,
+    Frontend, GREETING_PORT, Lab, Machine, Network, Outcome, Protocol, Proxy, Scenario, Server,
+    Shape, eventually,
 };
+use nix::time::ClockId;
 use proxy_common::{
     flow::{Flow, Role},
     net::Tuple,
+    time, young,
 };
 
 use super::{PATIENCE, kill_agents, owned::await_ownership, restart_with};
 use crate::{
-    datapath::direct_return::{Resetter, direct, published, sees_client},
+    datapath::{
+        direct_return::{Resetter, direct, published, sees_client},
+        reuse::await_reuse,
+    },
     echo::{self, Echo, publish_with_target_port},
-    lifecycle::restarts::{kernel::entries, traffic::Stage},
+    lifecycle::restarts::{
+        kernel::{entries, put, records, settings},
+        traffic::Stage,
+    },
 };
 
 struct Load {
@@ -150,8 +158,21 @@ fn twenty_thousand_connections_cost_no_udp_flow(lab: &Lab) -> Result<()> {
     connections_cost_no_udp_flow(lab, &FULL)
 }
 
+/// Does only so much of the agents' work that the programs go on opening flows.
+fn renew_leases(lab: &Lab) -> Result<()> {
+    for node in lab.nodes.iter().filter(|_| lab.shape.is_sluice()) {
+        let mut settings = settings(node)?;
+        let since_boot = Duration::from(ClockId::CLOCK_MONOTONIC_COARSE.now()?);
+        let now = time::Instant::from_nanos(since_boot.as_nanos().try_into()?);
+        (settings.lease.renewed_at, settings.clearance.checked_at) = (now, now);
+        put(node, "settings", &0_u32, &settings)?;
+    }
+    Ok(())
+}
+
 /// The agents are down, so that none saves a flow by handing it to conntrack.
 fn connections_cost_no_udp_flow(lab: &Lab, load: &Load) -> Result<()> {
+    const AT_ONCE: u32 = 500;
     let (client, a, b) = (
         lab.add_pod("client", 0)?,
         lab.add_pod("a", 1)?,
@@ -171,6 +192,10 @@ fn connections_cost_no_udp_flow(lab: &Lab, load: &Load) -> Result<()> {
     }
     shrink(lab, load)?;
     await_ownership(lab, &client, to)?;
+    if lab.shape.proxy == Proxy::SLUICE {
+        let scout = lab.publish(lab.service("scout").backends(&[&a]))?;
+        await_reuse(lab, &client, Protocol::Tcp, scout.cluster_ip())?;
+    }
     let arrival = |sender: &UdpSocket| {
         sender.send_to(b"log", to)?;
         eventually("the datagram arrives", || {
@@ -194,15 +219,25 @@ fn connections_cost_no_udp_flow(lab: &Lab, load: &Load) -> Result<()> {
     let firsts = senders.iter().map(arrival).collect::<Result<Vec<_>>>()?;
     kill_agents(lab)?;
 
-    client.enter(|| {
-        (0..load.connections).try_for_each(|done| {
-            let mut stream = TcpStream::connect_timeout(&web.cluster_ip(), PATIENCE)
-                .with_context(|| format!("after {done} connections"))?;
-            stream.set_read_timeout(Some(PATIENCE))?;
-            ensure!(stream.read_to_end(&mut Vec::new())? > 0, "no greeting");
-            Ok(())
-        })
-    })?;
+    for done in (0..load.connections).step_by(AT_ONCE as usize) {
+        renew_leases(lab)?;
+        client.enter(|| {
+            (done..done + AT_ONCE).try_for_each(|done| {
+                let mut stream = TcpStream::connect_timeout(&web.cluster_ip(), PATIENCE)
+                    .with_context(|| format!("after {done} connections"))?;
+                stream.set_read_timeout(Some(PATIENCE))?;
+                ensure!(stream.read_to_end(&mut Vec::new())? > 0, "no greeting");
+                Ok(())
+            })
+        })?;
+    }
+    if lab.shape.is_sluice() && load.connections as usize > young::SLOTS {
+        let records = records(lab.node(0))?.len();
+        ensure!(
+            records > young::SLOTS / 2,
+            "they have left only {records} records"
+        );
+    }
 
     for (index, (sender, first)) in senders.iter().zip(firsts).enumerate() {
         if index % 2 == 0 {

@@ -15,6 +15,7 @@ use nix::{
 use proxy_common::{
     flow::{Flow, Role},
     net::{self, Tuple},
+    node::FastPath,
     young::WAYS,
 };
 
@@ -42,6 +43,10 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(socket_with_more_flows_than_a_bucket_holds_loses_none)
             .everyday_on(under_all)
             .in_one_family(),
+        Scenario::new(young_flows_outlive_a_smaller_table_and_another_level)
+            .everyday_on(under_all)
+            .in_one_family()
+            .spoils_cluster(),
         Scenario::new(owned_flows_outlive_a_small_mtu).long(),
         Scenario::new(owned_flow_stays_in_order_through_its_export).everyday_on(under_all),
     ]
@@ -253,6 +258,56 @@ fn socket_with_more_flows_than_a_bucket_holds_loses_none(lab: &Lab) -> Result<()
         let (_, source) = near.recv_from(&mut asked).context("no answer came")?;
         ensure!(source == *to, "{source} has answered for {to}");
     }
+    Ok(())
+}
+
+fn young_flows_outlive_a_smaller_table_and_another_level(lab: &Lab) -> Result<()> {
+    let (node, client, backend) = (lab.node(0), &lab.outside_client, lab.add_pod("backend", 0)?);
+    // Only this policy lets an outside client keep its source.
+    let web = lab
+        .service("web")
+        .exposed()
+        .with("externalTrafficPolicy", "Local");
+    let web = lab.publish(web.backends(&[&backend]))?;
+    let open = || {
+        open_owned(node, Protocol::Tcp, || {
+            let mut connection = client.connect(web.at(Frontend::NodePort(0)))?;
+            Ok((connection.ask()?.answer()?.peer, connection))
+        })
+    };
+    // No earlier scenario's records may be in use.
+    node.agent.stop()?;
+    node.sluice("cleanup")?;
+    node.agent.start()?;
+    let mut first = open()?;
+    node.agent.kill()?;
+    let mut changed = settings(node)?;
+    let before = changed;
+    changed.fast_path = FastPath::POLICY;
+    put(node, "settings", &0_u32, &changed)?;
+    let port = first.ask()?.answered_by(&backend)?.peer.port();
+    let tracked = node.run(&format!("conntrack -L -p tcp --sport {port}"))?;
+    ensure!(
+        !tracked.contains("sport="),
+        "netfilter has taken it for another flow: {tracked}"
+    );
+    put(node, "settings", &0_u32, &before)?;
+
+    node.agent.start()?;
+    drop(open()?);
+    node.agent.kill()?;
+    let to = web.at(Frontend::NodePort(0));
+    let mut connections = (0..40)
+        .map(|_| client.connect(to))
+        .collect::<Result<Vec<_>>>()?;
+    node.agent.start_with(&["--max-flows=16"])?;
+    for connection in &mut connections {
+        connection.ask()?.answered_by(&backend)?;
+    }
+    ensure!(
+        !node.agent.log().contains("not carried over"),
+        "some flows were"
+    );
     Ok(())
 }
 

@@ -1,7 +1,7 @@
 //! One tuple has one owner, between the programs and conntrack.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     hint::spin_loop,
     io::Read,
     net::{SocketAddr, TcpStream, UdpSocket},
@@ -24,6 +24,7 @@ use super::{
     restart_with,
 };
 use crate::{
+    datapath::reuse::await_reuse,
     echo::{self, publish_with_target_port},
     lifecycle::restarts::traffic::Held,
 };
@@ -58,6 +59,7 @@ pub fn scenarios() -> Vec<Scenario> {
             .only(with_the_reference)
             .everyday_on(with_records),
         on_one_node(Scenario::new(masquerade_avoids_ports_in_time_wait)),
+        on_one_node(Scenario::new(masquerade_finds_a_port_while_few_are_free)),
         on_one_node(Scenario::new(clashing_flows_find_the_last_free_ports).long()),
         on_one_node(Scenario::new(
             kernel_path_flow_takes_nothing_from_an_owned_one,
@@ -98,7 +100,12 @@ fn idle_direct_connections_outlast(lab: &Lab, connections: usize) -> Result<()> 
         .publish(lab.service("web").backends(&[&backend]))?
         .cluster_ip();
     await_ownership(lab, &client, to)?;
+    let reuses = lab.shape.proxy == Proxy::SLUICE;
+    if reuses {
+        await_reuse(lab, &client, Protocol::Tcp, to)?;
+    }
 
+    let reused_before = node.counter("flows_reused")?;
     for port in PORTS.cycle().take(connections) {
         let mut connection = client.connect_from(port, to)?;
         connection
@@ -107,6 +114,8 @@ fn idle_direct_connections_outlast(lab: &Lab, connections: usize) -> Result<()> 
             .with_context(|| format!("from port {port}"))?;
         connection.reset()?;
     }
+    let reused = node.counter("flows_reused")? - reused_before;
+    ensure!(!reuses || reused > 0, "all took the kernel path");
     idle.iter_mut()
         .try_for_each(|(before, connection)| connection.ask()?.is(before))
 }
@@ -196,6 +205,43 @@ fn masquerade_avoids_ports_in_time_wait(lab: &Lab) -> Result<()> {
         by_the_programs > CONNECTIONS / 2,
         "the programs opened only {by_the_programs}"
     );
+    lab.node(0).agent.kill()
+}
+
+/// The programs fill their 128 ports as far as a few attempts allow, and netfilter finds the rest.
+fn masquerade_finds_a_port_while_few_are_free(lab: &Lab) -> Result<()> {
+    const FLOWS: usize = 120;
+    let (client, server) = (&lab.outside_client, &lab.outside_server);
+    let web = lab.service("web").exposed().backends(&[server]);
+    let (echo, to) = (
+        echo::Echo::behind(lab, &web, server)?,
+        web.at(Frontend::NodePort(0)),
+    );
+    restart_with(lab, FEW_PORTS)?;
+    await_ownership(lab, client, to)?;
+    while echo.0.recv(&mut [0; 9]).is_ok() {}
+
+    let mut flows = BTreeMap::new();
+    for _ in 0..FLOWS {
+        let socket = echo::client(lab, client)?;
+        echo::be_patient(&[&socket, &echo.0])?;
+        // A flow of three exchanges gives its port to no other.
+        (0..2).try_for_each(|_| echo.trip(&socket, to, 1).map(drop))?;
+        flows.insert(echo.trip(&socket, to, 1)?, socket);
+    }
+    ensure!(
+        flows.len() == FLOWS,
+        "only {} sources were used",
+        flows.len()
+    );
+    let by_the_programs = flows.keys().filter(|source| source.port() <= 1151).count();
+    ensure!(
+        by_the_programs > 90,
+        "the programs opened only {by_the_programs}"
+    );
+    for (source, socket) in &flows {
+        ensure!(echo.trip(socket, to, 1)? == *source, "{source} has moved");
+    }
     lab.node(0).agent.kill()
 }
 
