@@ -47,7 +47,7 @@ pub fn aged(word: u64) -> u64 {
 
 #[cfg(test)]
 mod tests {
-    use core::net::{IpAddr, Ipv4Addr};
+    use std::{collections::HashMap, net::IpAddr, ops::Range};
 
     use proptest::prelude::*;
 
@@ -75,18 +75,22 @@ mod tests {
 
     #[test]
     fn a_busy_nodes_tuples_bar_few_others() {
-        let place = |flow: u32| {
-            let pod = Ipv4Addr::new(10, 244, 1, (flow % 100).try_into().unwrap());
-            let port = u16::try_from(32_768 + flow / 100).unwrap();
-            let place = Place::of(&tuple([pod.into(), [10, 96, 0, 10].into()], [port, 53]));
-            (place, place.index(CONNTRACK_WORDS) as usize)
+        let lookups = |ports: Range<u16>| {
+            let flows = ports.flat_map(|port| (0..100).map(move |pod| (pod, port)));
+            flows.map(|(pod, port)| {
+                let ips = [[10, 244, 1, pod].into(), [10, 96, 0, 10].into()];
+                Place::of(&tuple(ips, [port, 53]))
+            })
         };
-        let mut words = vec![0; CONNTRACK_WORDS];
-        for (place, index) in (0..200_000).map(place) {
-            *words.get_mut(index).unwrap() |= place.marks();
+        let mut words = HashMap::<u32, u64>::new();
+        for place in lookups(32_768..34_768) {
+            *words.entry(place.index(CONNTRACK_WORDS)).or_default() |= place.marks();
         }
-        let others = (200_000..300_000).map(place);
-        let barred = others.filter(|&(place, index)| place.is_in(*words.get(index).unwrap()));
-        assert!(barred.count() < 1500);
+        let is_barred = |place: &Place| {
+            let word = words.get(&place.index(CONNTRACK_WORDS));
+            word.is_some_and(|&word| place.is_in(word))
+        };
+        let barred = lookups(34_768..35_768).filter(is_barred).count();
+        assert!(barred < 1500, "200,000 tuples bar {barred} of 100,000");
     }
 }

@@ -90,6 +90,8 @@ assert_size!(Bucket = 24, Record = 200);
 
 #[cfg(test)]
 mod tests {
+    use core::net::IpAddr;
+
     use proptest::prelude::*;
 
     use super::*;
@@ -110,14 +112,9 @@ mod tests {
     /// An upgrade finds pinned records and filters by these numbers.
     #[test]
     fn digests_are_those_of_this_layout() {
-        let end = |ip: &str, port| {
-            L4Addr::new(
-                ip.parse::<core::net::IpAddr>().unwrap().into(),
-                port,
-                Protocol::UDP,
-            )
-        };
-        let tuple = Tuple::new(end("10.244.1.2", 40_000), end("fd00::a", 53));
+        let end = |ip: IpAddr, port| L4Addr::new(ip.into(), port, Protocol::UDP);
+        let (pod, far) = ([10, 244, 1, 2], [0xfd00_u16, 0, 0, 0, 0, 0, 0, 0xa]);
+        let tuple = Tuple::new(end(pod.into(), 40_000), end(far.into(), 53));
         assert_eq!(
             (crate::LAYOUT_VERSION, tuple.from().digest(), tuple.digest()),
             (3, 5_987_656_746_764_203_012, 2_501_028_164_297_127_300)

@@ -212,7 +212,7 @@ impl Context {
             &self.packet.tuple.destination,
             self.settings.epochs.services,
         );
-        let place = black_box(address.digest() >> 58) as usize % KNOWN_ROLES;
+        let place = black_box((address.digest() >> 58) as usize) % KNOWN_ROLES;
         let Some(known) = self.known_roles.get_mut(place) else {
             return;
         };

@@ -129,6 +129,7 @@ impl Candidate {
             failover: Failover::new(maps.clone(), &mut registry),
             takeover: (!config.is_stand_in).then(|| Takeover::new(maps.clone(), &mut registry)),
             maps: maps.clone(),
+            resender: programs.resender(),
             level: config.fast_path,
             is_upgrade: matches!(migration, Some(Migration::FromLayout2(_))),
         };
@@ -172,7 +173,6 @@ impl Candidate {
             conntrack: config.conntrack,
             is_first_start: !programs.are_verified(),
         };
-        let resender = programs.resender();
         let devices = Devices::adopt(config.devices, programs, maps.clone(), repairs.clone())?;
         writers.spawn(on_thread("devices", || {
             devices.follow(
@@ -182,14 +182,7 @@ impl Candidate {
             )
         })?);
 
-        let kernel_path = keepers.start(
-            options,
-            repairs,
-            resender,
-            &addresses,
-            &health,
-            &mut writers,
-        )?;
+        let kernel_path = keepers.start(options, repairs, &addresses, &health, &mut writers)?;
         let inputs = sync::Inputs {
             rules: config.rules,
             node_ip: config.node_ip,
@@ -237,6 +230,7 @@ fn write_settings(
 
 /// The parts that look after conntrack, and after other programs' rules.
 struct Keepers {
+    resender: Resender,
     maps: Arc<Maps>,
     level: FastPath,
     is_upgrade: bool,
@@ -251,7 +245,6 @@ impl Keepers {
         self,
         options: kernel_path::Options,
         repairs: Repairs,
-        resender: Resender,
         addresses: &watch::Receiver<BTreeSet<IpAddr>>,
         health: &watch::Receiver<Health>,
         parts: &mut Parts,
@@ -263,6 +256,7 @@ impl Keepers {
             sweeper,
             failover,
             takeover,
+            resender,
         } = self;
         let (news_in, news) = mpsc::unbounded_channel();
         let (link, watching) = failover.start();

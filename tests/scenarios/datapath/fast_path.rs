@@ -13,7 +13,6 @@ use lab::{
     FastPath, Frontend, Lab, Machine, Network, Outcome, Protocol, Proxy, Scenario, Shape,
     eventually, within,
 };
-use socket2::{Domain, Socket, Type};
 
 use self::meter::{Meter, Rule, Talk};
 use crate::{echo, echo::Echo, lifecycle::restarts::kernel::settings};

@@ -100,8 +100,8 @@ fn idle_direct_connections_outlast(lab: &Lab, connections: usize) -> Result<()> 
         .publish(lab.service("web").backends(&[&backend]))?
         .cluster_ip();
     await_ownership(lab, &client, to)?;
-    let reuses = lab.shape.proxy == Proxy::SLUICE;
-    if reuses {
+    let is_policy = lab.shape.proxy == Proxy::SLUICE;
+    if is_policy {
         await_reuse(lab, &client, Protocol::Tcp, to)?;
     }
 
@@ -115,7 +115,7 @@ fn idle_direct_connections_outlast(lab: &Lab, connections: usize) -> Result<()> 
         connection.reset()?;
     }
     let reused = node.counter("flows_reused")? - reused_before;
-    ensure!(!reuses || reused > 0, "all took the kernel path");
+    ensure!(!is_policy || reused > 0, "all took the kernel path");
     idle.iter_mut()
         .try_for_each(|(before, connection)| connection.ask()?.is(before))
 }
