@@ -120,7 +120,11 @@ fn microseconds_each(client: &Machine, to: SocketAddr, listener: &TcpListener) -
         let start = spent()?;
         for _ in 0..CONNECTIONS {
             let stream = TcpStream::connect(to)?;
-            let _accepted = listener.accept()?;
+            let mut accepted = listener.accept()?;
+            // The agent's probes wait there too.
+            while accepted.1.ip() != client.address(Family::V4) {
+                accepted = listener.accept()?;
+            }
             SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
             drop(stream);
         }
