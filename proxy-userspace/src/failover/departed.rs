@@ -23,7 +23,11 @@ use proxy_common::{
     net::{L4Addr, Protocol, Tuple},
 };
 use socket2::{Domain, Socket, Type};
-use tokio::{sync::mpsc, task::spawn_blocking, time::sleep};
+use tokio::{
+    sync::mpsc,
+    task::spawn_blocking,
+    time::{sleep, sleep_until},
+};
 use tracing::{debug, info, warn};
 
 use super::probe;
@@ -36,7 +40,7 @@ use crate::{
     nat::failover::{self, Traffic},
 };
 
-/// It is there only while a departed backend that has connections ignores probes.
+/// It is there only while a departed backend ignores probes, and its connections are not idle.
 const TABLE: &str = "sluice-departed";
 /// Marks the SYNs, with the frontend's port in its low half. The agent may not bind a low port, so
 /// the table sets that. It also keeps conntrack from taking them for new connections.
@@ -64,6 +68,8 @@ struct Connection {
     reply: Tuple,
     /// The backend's node, if the connection is relayed to that.
     home: Option<L4Addr>,
+    /// When its conntrack entry was to expire, at the last look. Each packet moves that.
+    expires_at: Option<Instant>,
 }
 
 impl Departed {
@@ -97,12 +103,15 @@ pub async fn run(maps: Arc<Maps>, mut news: mpsc::UnboundedReceiver<Departure>) 
         let listed;
         (listed, all) =
             spawn_blocking(move || (list_connections(&its_maps, &mut all), all)).await?;
-        let rest = SHORTEST_REST.max(start.elapsed() * REST_PER_DUMP);
+        let next_dump = start + start.elapsed() * REST_PER_DUMP;
         if let Err(error) = listed.and(reset_the_dead(&maps, &mut all).await) {
             warn!("connections stay with a departed backend: {error:#}");
         }
         all.retain(|_, it| it.at.elapsed() < WATCH_FOR);
-        sleep(rest).await;
+        if news.is_empty() {
+            sleep(SHORTEST_REST).await;
+        }
+        sleep_until(next_dump.into()).await;
     }
 }
 
@@ -153,6 +162,7 @@ fn list_connections(maps: &Maps, all: &mut All) -> Result<()> {
                     original,
                     reply,
                     home,
+                    expires_at: None,
                 });
             }
             Ok(())
@@ -208,6 +218,21 @@ impl Connection {
             .is_some_and(|it| it.stage == Stage::Open && it.timeout <= UNACKNOWLEDGED))
     }
 
+    /// Whether conntrack has seen a packet since the last call.
+    fn has_stirred(&mut self, table: &mut Conntrack) -> Result<bool> {
+        /// Conntrack gives whole seconds.
+        const ROUNDING: Duration = Duration::from_millis(1500);
+        let Some(entry) = self.entry(table)? else {
+            return Ok(false);
+        };
+        let new = Instant::now() + Duration::from_secs(entry.timeout.into());
+        let is_same = (self.expires_at).is_some_and(|old| new.max(old) - new.min(old) < ROUNDING);
+        if !is_same {
+            self.expires_at = Some(new);
+        }
+        Ok(!is_same)
+    }
+
     /// The table counts no packet of a flow that they own.
     fn is_heard_by_the_programs(&self, maps: &Maps) -> Result<bool> {
         const LATELY: u32 = 3000;
@@ -228,10 +253,26 @@ async fn silent_among(sockets: HashSet<L4Addr>) -> HashSet<L4Addr> {
     probes.filter_map(ready).collect().await
 }
 
+/// The backends that ignore the probe, but for those whose connections are only idle.
+async fn suspects(maps: &Maps, all: &mut All) -> Result<HashSet<L4Addr>> {
+    let homes = all.values().filter_map(Departed::home);
+    let silent = silent_among(all.keys().copied().chain(homes).collect()).await;
+    let (mut table, mut suspects) = (Conntrack::open()?, HashSet::new());
+    for (backend, departed) in all.iter_mut().filter(|it| silent.contains(it.0)) {
+        let mut is_suspect = departed.home().is_some_and(|it| silent.contains(&it));
+        for it in departed.connections.iter_mut().flatten() {
+            is_suspect |=
+                it.has_stirred(&mut table)? || it.awaits_acknowledgment(maps, &mut table)?;
+        }
+        suspects.extend(is_suspect.then_some(*backend));
+    }
+    Ok(suspects)
+}
+
 /// A backend is dead if it ignores the probe, owes an acknowledgment, and sends nothing to anybody
 /// for three seconds. A policy may bar the probe, so a connection that is only idle proves nothing.
 async fn reset_the_dead(maps: &Maps, all: &mut All) -> Result<()> {
-    let silent = silent_among(all.keys().copied().collect()).await;
+    let silent = suspects(maps, all).await?;
     if silent.is_empty() {
         return Ok(());
     }

@@ -28,6 +28,7 @@ pub fn scenarios() -> Vec<Scenario> {
             only_a_dead_departed_backends_connections_are_reset,
         )),
         long(Scenario::new(failover_meets_its_deadlines)),
+        long(Scenario::new(idle_connection_is_reset_once_it_sends)),
         long(Scenario::new(dead_agent_leaves_nobody_passed_over)),
         long(Scenario::new(barred_node_judges_by_the_other_backends)),
         long(Scenario::new(sticky_client_moves_once)),
@@ -299,9 +300,38 @@ fn failover_meets_its_deadlines(lab: &Lab) -> Result<()> {
             .map(|_| connection)
     })?;
     it.victim.fall_silent()?;
+    is_reset_in_time(&mut connection, || {
+        lab.apply(&it.web.clone().terminating(false))
+    })
+}
+
+/// While it is idle, no rule looks at any packet for its sake.
+fn idle_connection_is_reset_once_it_sends(lab: &Lab) -> Result<()> {
+    let it = Stage::new(lab)?;
+    let mut connection = it.connect_to_victim(it.clients()[0])?;
+    connection.download(5 << 20)?.answered_by(&it.victim)?;
+    it.victim.fall_silent()?;
+    lab.apply(&it.web.clone().backends(&[&it.living]))?;
+    let is_watched = || anyhow::Ok(lab.node(0).run("nft list tables")?.contains("departed"));
+    eventually("the agent looks", || {
+        is_watched()?.then_some(()).context("it does not")
+    })?;
+    let mut watched_at = Instant::now();
+    within(AMPLE, "the agent has stopped looking", || {
+        if is_watched()? {
+            watched_at = Instant::now();
+        }
+        ensure!(watched_at.elapsed().as_secs() >= 8);
+        Ok(())
+    })?;
+    is_reset_in_time(&mut connection, || Ok(()))
+}
+
+/// Sends something, and counts from the end of `then`.
+fn is_reset_in_time(connection: &mut Connection, then: impl FnOnce() -> Result<()>) -> Result<()> {
     connection.send("who")?;
+    then()?;
     let start = Instant::now();
-    lab.apply(&it.web.clone().terminating(false))?;
     eventually("it is reset", || connection.receive()?.is(&Outcome::Broken))?;
     ensure!(start.elapsed().as_secs() < 10, "{:?}", start.elapsed());
     Ok(())

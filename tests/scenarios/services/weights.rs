@@ -9,7 +9,7 @@ use serde_json::json;
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         Scenario::new(weights_hold_for_each_algorithm_and_client)
-            .only(Shape::is_each_fast_path)
+            .only(|shape| shape.is_each_fast_path() || shape.has_xdp())
             .everyday_on(Shape::is_default),
         Scenario::new(new_sticky_clients_follow_the_weights)
             .only(Shape::is_default)

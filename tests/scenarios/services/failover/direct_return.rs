@@ -1,11 +1,14 @@
 //! Failover under direct server return, where the first node sees none of the victim's answers.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use lab::{Lab, Outcome, Protocol, Scenario, Stream, eventually, within};
+use lab::{Lab, Protocol, Scenario, Stream, eventually, within};
 
-use super::{AMPLE, Stage, bar_node, causes, everyday, long, rules_are_sound, with_failover};
+use super::{
+    AMPLE, Stage, bar_node, causes, everyday, is_reset_in_time, long, rules_are_sound,
+    with_failover,
+};
 use crate::datapath::direct_return::{published, sees_client};
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -76,20 +79,17 @@ fn relayed_failover_meets_its_deadlines(lab: &Lab) -> Result<()> {
     it.await_return(Duration::from_secs(10))
 }
 
-fn is_reset_in_time(it: &Stage<'_>, die: impl FnOnce() -> Result<()>) -> Result<()> {
+fn dies_and_leaves(it: &Stage<'_>, die: impl FnOnce() -> Result<()>) -> Result<()> {
     let mut connection = it.connect_to_victim(it.clients()[2])?;
     die()?;
-    connection.send("who")?;
-    let start = Instant::now();
-    it.lab.apply(&it.web.clone().backends(&[&it.living]))?;
-    eventually("it is reset", || connection.receive()?.is(&Outcome::Broken))?;
-    ensure!(start.elapsed().as_secs() < 10, "{:?}", start.elapsed());
-    Ok(())
+    is_reset_in_time(&mut connection, || {
+        it.lab.apply(&it.web.clone().backends(&[&it.living]))
+    })
 }
 
 fn relayed_connection_to_a_lost_node_is_reset(lab: &Lab) -> Result<()> {
     let it = stage(lab, "maglev")?;
-    is_reset_in_time(&it, || lab.router.cut_off(lab.node(1)))?;
+    dies_and_leaves(&it, || lab.router.cut_off(lab.node(1)))?;
     lab.router.reconnect(lab.node(1))
 }
 
@@ -102,6 +102,6 @@ fn relayed_connection_to_a_dead_pod_is_reset(lab: &Lab) -> Result<()> {
     // It lives, though it has begun to ignore the probe.
     bar_node(lab, &draining, &[])?;
     lab.apply(&other.backends(&[&it.living]))?;
-    is_reset_in_time(&it, || it.victim.fall_silent())?;
+    dies_and_leaves(&it, || it.victim.fall_silent())?;
     drains.ask()?.answered_by(&draining).map(drop)
 }
