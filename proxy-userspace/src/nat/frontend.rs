@@ -18,8 +18,8 @@ use proxy_common::{
 use super::{
     base,
     failover::Sampling,
-    layout::{Node, Part, Shared},
-    names::{self, Addresses, Scope},
+    layout::{Map, Need, Node, Part, Shared},
+    names::{Addresses, Scope},
 };
 use crate::{
     linux::nftables::{Field, Rule, Value, Verdict},
@@ -139,25 +139,6 @@ impl Frontend<'_> {
         rule.dnat_by(&key, &map)
     }
 
-    /// Each comes with its hint, or its slot's number.
-    fn add_backends<'b>(
-        &self,
-        map: &str,
-        backends: impl Iterator<Item = (u32, &'b L4Addr)>,
-        part: &mut Part<'_>,
-    ) {
-        let elements = part.contents.elements_of(map, backends.size_hint().0);
-        let (mut key, mut data) = (self.key.clone(), Vec::new());
-        for (hint, backend) in backends {
-            key.truncate(self.key.len());
-            key.extend(hint.to_ne_bytes());
-            data.clear();
-            data.extend(names::octets(&backend.address));
-            data.extend(names::port(backend.port));
-            elements.insert(&key, Value::Data(&data));
-        }
-    }
-
     fn guard(&self, allowed: &str, part: &mut Part<'_>) -> String {
         let name = self.own_name("sources");
         part.chain(&name, || {
@@ -275,9 +256,9 @@ impl Frontend<'_> {
         part.contents
             .add_element(&self.scope.direct(), &self.key, Value::None);
         let serving = (self.route.port.endpoints.iter()).filter(|(_, it)| it.keeps_flows());
-        let named = serving.clone().map(|(it, _)| (hint::of_backend(it), it));
-        self.add_backends(&self.scope.hinted(), named, part);
         for (backend, state) in serving {
+            let named = Need::Backend(Map::Hinted, hint::of_backend(backend), *backend);
+            part.needs.push(named);
             if state.contains(State::ON_THIS_NODE) {
                 part.address(Addresses::DirectBackends, backend.address);
             }

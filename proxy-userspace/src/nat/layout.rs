@@ -1,7 +1,10 @@
 //! What the table should hold, and which part of that a change concerns. This module does no I/O.
 
+mod needs;
+
 use std::{
     collections::{HashMap, hash_map::Entry},
+    mem,
     net::IpAddr,
 };
 
@@ -12,13 +15,11 @@ use proxy_common::{
     node::AddressRole,
 };
 
-use super::{
-    base, frontend,
-    iptables::InPlace,
-    names::{self, Addresses},
-};
+use self::needs::Needs;
+pub(super) use self::needs::{Map, Need};
+use super::{base, frontend, iptables::InPlace, names::Addresses};
 use crate::{
-    linux::nftables::{Chain, Contents, Field, Rule, Set, Value},
+    linux::nftables::{Chain, Contents, Field, Rule, Set},
     model::{
         node::PodDetection,
         route::{Route, RouteChange},
@@ -137,11 +138,12 @@ impl Layout {
 
     pub fn whole(&mut self) -> Contents {
         self.users.clear();
-        let mut part = Part::new(&mut self.users, true);
+        let mut contents = Contents::default();
+        let mut part = Part::new(&mut contents, &mut self.users, true);
         for (socket, route) in &self.routes {
-            frontend::lay_out(socket, route, &self.node, &mut part);
+            let needs = part.lay_out(socket, Some(route), &self.node);
+            needs.add_beyond(&Needs::default(), socket, &mut part);
         }
-        let mut contents = part.contents;
         base::lay_out(&self.node, self.features(), &mut contents);
         contents
     }
@@ -149,25 +151,18 @@ impl Layout {
     /// Returns the part of the table that the changes concern, as it was and as it is to be. Each
     /// frontend may be among them once.
     pub fn change(&mut self, routes: &[RouteChange], node: Node) -> [Contents; 2] {
-        let is_news = |(socket, route): &&RouteChange| self.routes.get(socket) != route.as_ref();
-        let routes: Vec<_> = routes.iter().filter(is_news).cloned().collect();
         let former = (self.node.clone(), self.features());
-        let mut part = Part::new(&mut self.users, false);
-        for (socket, _) in &routes {
-            if let Some(old) = self.routes.get(socket) {
-                frontend::lay_out(socket, old, &self.node, &mut part);
+        let [mut before, mut after] = [Contents::default(), Contents::default()];
+        for (socket, new) in routes {
+            let (old, new, users) = (self.routes.get(socket), new.as_ref(), &mut self.users);
+            if old != new {
+                let had = Part::new(&mut before, users, false).lay_out(socket, old, &former.0);
+                let has = Part::new(&mut after, users, true).lay_out(socket, new, &node);
+                had.add_beyond(&has, socket, &mut Part::new(&mut before, users, false));
+                has.add_beyond(&had, socket, &mut Part::new(&mut after, users, true));
             }
         }
-        let mut before = part.contents;
-
-        self.replace(&routes, node);
-        let mut part = Part::new(&mut self.users, true);
-        for (socket, route) in &routes {
-            if let Some(new) = route {
-                frontend::lay_out(socket, new, &self.node, &mut part);
-            }
-        }
-        let mut after = part.contents;
+        self.replace(routes, node);
         if (&former.0, former.1) != (&self.node, self.features()) {
             base::lay_out(&former.0, former.1, &mut before);
             base::lay_out(&self.node, self.features(), &mut after);
@@ -187,18 +182,33 @@ impl Layout {
 /// Gathers what some frontends bring to the table, or take with them. Of what is shared, that is
 /// only what they are the first to need, or the last.
 pub(super) struct Part<'a> {
-    pub contents: Contents,
+    pub contents: &'a mut Contents,
+    /// Of the frontend that is being laid out.
+    pub needs: Vec<Need>,
     users: &'a mut HashMap<Shared, u32, RandomState>,
     is_arriving: bool,
 }
 
 impl<'a> Part<'a> {
-    fn new(users: &'a mut HashMap<Shared, u32, RandomState>, is_arriving: bool) -> Self {
+    fn new(
+        contents: &'a mut Contents,
+        users: &'a mut HashMap<Shared, u32, RandomState>,
+        is_arriving: bool,
+    ) -> Self {
         Self {
-            contents: Contents::default(),
+            contents,
+            needs: Vec::new(),
             users,
             is_arriving,
         }
+    }
+
+    /// Adds all but the needs.
+    fn lay_out(&mut self, socket: &L4Addr, route: Option<&Route>, node: &Node) -> Needs {
+        if let Some(route) = route {
+            frontend::lay_out(socket, route, node, self);
+        }
+        Needs::new(mem::take(&mut self.needs))
     }
 
     /// Returns whether this use is the only one.
@@ -232,10 +242,6 @@ impl<'a> Part<'a> {
     }
 
     pub fn address(&mut self, kind: Addresses, address: Address) {
-        if self.share(Shared::Address(kind, address)) {
-            let key = names::octets(&address).repeat(kind.repeats());
-            self.contents
-                .add_element(kind.set(Family::of(address.ip())), &key, Value::None);
-        }
+        self.needs.push(Need::Address(kind, address));
     }
 }

@@ -18,7 +18,7 @@ pub const SERVICES: &str = "services";
 pub const FAMILIES: [Family; 2] = [Family::V4, Family::V6];
 
 /// Each family has its own set of each of these kinds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Addresses {
     Local,
     WithNodePorts,

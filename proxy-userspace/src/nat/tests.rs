@@ -152,6 +152,8 @@ fn one_backend_less_of_hundreds_changes_few_elements() {
     let [before, after] = layout.change(&change(&states), node());
     let count = Changes::between(&before, &after).count();
     assert!((1..100).contains(&count), "{count} objects");
+    let laid_out = Changes::between(&Contents::default(), &after).count();
+    assert!(laid_out < 50, "{laid_out} objects");
 }
 
 #[test]

@@ -8,6 +8,7 @@ mod ports;
 mod room;
 mod setbacks;
 mod shared;
+mod sorted;
 pub mod store;
 #[cfg(test)]
 mod tests;
@@ -25,7 +26,7 @@ use foldhash::fast::RandomState;
 use proxy_common::{
     net::{Address, L4Addr},
     node::AddressRole,
-    service::{EndpointState, Frontend, ServiceId, Target},
+    service::{EndpointState, Frontend, Member, ServiceId, Target},
 };
 
 use self::{
@@ -87,9 +88,25 @@ impl Claimant {
 struct Footprint {
     frontends: Box<[(L4Addr, Claimant)]>,
     addresses: Box<[(Address, AddressRole)]>,
-    targets: Box<[(L4Addr, Target)]>,
+    /// Their endpoints are its targets.
+    ports: Box<[Arc<ServicePort>]>,
     objections: Box<[Problem]>,
     reported: BTreeSet<Problem>,
+}
+
+impl Footprint {
+    fn targets(&self) -> Vec<(L4Addr, Target)> {
+        let endpoints = self.ports.iter().flat_map(|port| &port.endpoints);
+        let target = |(socket, state): &(L4Addr, Member)| {
+            let mut target = Target::empty();
+            target.set(
+                Target::ON_THIS_NODE,
+                state.contains(EndpointState::ON_THIS_NODE),
+            );
+            (*socket, target)
+        };
+        endpoints.map(target).collect()
+    }
 }
 
 #[derive(Debug, Default)]
@@ -269,20 +286,12 @@ impl Reconciler {
 
     fn install(&mut self, name: &Name, created: i64, plan: ServicePlan) -> Result<()> {
         let outcome = self.ports.install(name, &plan.ports);
-        let old = self.footprints.remove(name).unwrap_or_default();
-        let (mut targets, mut frontends) = (Vec::new(), Vec::new());
+        let mut old = self.footprints.remove(name).unwrap_or_default();
+        let (mut ports, mut frontends) = (Vec::new(), Vec::new());
         for port in &plan.ports {
             let Some(id) = self.ports.serving_id(name, &port.name) else {
                 continue;
             };
-            targets.extend(port.endpoints.iter().map(|(&socket, state)| {
-                let mut target = Target::empty();
-                target.set(
-                    Target::ON_THIS_NODE,
-                    state.contains(EndpointState::ON_THIS_NODE),
-                );
-                (socket, target)
-            }));
             let shared = Arc::new(ServicePort {
                 name: route::full_name(&port.name).into(),
                 endpoints: port
@@ -310,19 +319,20 @@ impl Reconciler {
                 };
                 (socket, bid)
             }));
+            ports.push(shared);
         }
         let addresses = plan.addresses.iter().map(|&(ip, role)| (ip.into(), role));
         // Copies, since shrinking in place would leave a hole behind each.
         let new = Footprint {
             frontends: frontends.as_slice().into(),
             addresses: addresses.collect(),
-            targets: targets.as_slice().into(),
+            ports: ports.as_slice().into(),
             objections: plan.refusals.into(),
-            reported: old.reported,
+            reported: mem::take(&mut old.reported),
         };
         self.frontends.exchange(&old.frontends, &new.frontends);
         self.addresses.exchange(&old.addresses, &new.addresses);
-        self.targets.exchange(&old.targets, &new.targets);
+        self.targets.exchange(&old.targets(), &new.targets());
         if !plan.ports.is_empty() || !new.addresses.is_empty() {
             self.footprints.insert(name.clone(), new.into());
         }

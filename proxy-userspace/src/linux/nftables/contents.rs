@@ -231,15 +231,8 @@ impl Contents {
     pub fn add_element(&mut self, set: &str, key: &[u8], value: Value<'_>) {
         match self.elements.get_mut(set) {
             Some(elements) => elements.insert(key, value),
-            None => self.elements_of(set, 1).insert(key, value),
+            None => (self.elements.entry(set.to_owned()).or_default()).insert(key, value),
         }
-    }
-
-    /// With room for so many `more`.
-    pub fn elements_of(&mut self, set: &str, more: usize) -> &mut Elements {
-        let elements = self.elements.entry(set.to_owned()).or_default();
-        elements.reserve(more);
-        elements
     }
 }
 

@@ -47,10 +47,6 @@ impl Place {
 }
 
 impl Elements {
-    pub(super) fn reserve(&mut self, more: usize) {
-        (self.places).reserve(more, |it| self.hasher.hash_one(it.key(&self.bytes)));
-    }
-
     /// Of two with one key, the later counts.
     pub fn insert(&mut self, key: &[u8], value: Value<'_>) {
         let data = match value {

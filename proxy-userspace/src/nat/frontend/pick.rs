@@ -14,7 +14,10 @@ use super::{Frontend, Target};
 use crate::{
     linux::nftables::{Datatype, Field, Rule, Set, Verdict},
     model::slots,
-    nat::{affinity, base, failover, layout::Part},
+    nat::{
+        affinity, base, failover,
+        layout::{Map, Need, Part},
+    },
 };
 
 /// What one chain picks from.
@@ -29,6 +32,11 @@ struct Choice<'a> {
 }
 
 impl Choice<'_> {
+    fn add_slots(&self, map: Map, part: &mut Part<'_>) {
+        let slots = self.backends.iter().zip(self.first_slot..);
+        (part.needs).extend(slots.map(|(it, slot)| Need::Backend(map, slot, it.0)));
+    }
+
     /// Whether its chain has a rule for each hint. Otherwise the backends are in the map of hints
     /// too, which for most Services would double the table.
     fn spells_hints_out(&self) -> bool {
@@ -151,11 +159,11 @@ impl Frontend<'_> {
             }
         } else {
             if choice.takes_hints && !choice.spells_hints_out() {
-                self.add_slots(&self.scope.hinted(), &choice, part);
+                choice.add_slots(Map::Hinted, part);
             }
             // Hints follow the programs' order. The table's own picks need equal weights together.
             choice.backends.sort_by_key(|(_, it)| it.weight);
-            self.add_slots(&self.scope.backends(), &choice, part);
+            choice.add_slots(Map::Backends, part);
         }
         let fallback = (choice.fallback.as_ref()).map(|chain| failover::unless_leased(chain, part));
         part.chain(&choice.chain, || {
@@ -166,11 +174,6 @@ impl Frontend<'_> {
             };
             fallback.into_iter().chain(rules).collect()
         });
-    }
-
-    fn add_slots(&self, map: &str, choice: &Choice<'_>, part: &mut Part<'_>) {
-        let backends = choice.backends.iter().map(|(backend, _)| backend);
-        self.add_backends(map, (choice.first_slot..).zip(backends), part);
     }
 
     /// There is a rule for each weight, which takes its share of what those before it have left.

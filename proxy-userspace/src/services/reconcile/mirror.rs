@@ -1,7 +1,7 @@
 //! A copy of a map that records a change only once the kernel has accepted it.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeSet,
     error::Error,
     fmt,
     hash::{DefaultHasher, Hash as _, Hasher as _},
@@ -16,7 +16,7 @@ use proxy_common::{
     service::{ServiceName, Text},
 };
 
-use super::store::Store;
+use super::{sorted::Sorted, store::Store};
 
 /// What a mirror keeps of a value. Values with equal summaries need no write.
 pub trait Summary<V>: PartialEq {
@@ -115,24 +115,27 @@ impl Error for Full {}
 
 pub struct Mirror<K, V, Kept = V> {
     store: Box<dyn Store<K, V>>,
-    entries: BTreeMap<K, Kept>,
+    entries: Sorted<K, Kept>,
     written: u64,
 }
 
 impl<K: Copy + Ord, V: Copy, Kept: Summary<V>> Mirror<K, V, Kept> {
     pub fn adopt(store: Box<dyn Store<K, V>>) -> Result<Self> {
-        let mut entries = Vec::new();
+        let mut found = Vec::new();
         if !store.is_new() {
-            store.read(&mut |key, value| entries.push((*key, Kept::of(value))))?;
+            store.read(&mut |key, value| found.push((*key, Kept::of(value))))?;
         }
+        found.sort_unstable_by_key(|it| it.0);
+        let mut entries = Sorted::default();
+        entries.extend(found);
         Ok(Self {
-            entries: entries.into_iter().collect(),
+            entries,
             store,
             written: 0,
         })
     }
 
-    pub fn entries(&self) -> &BTreeMap<K, Kept> {
+    pub fn entries(&self) -> &Sorted<K, Kept> {
         &self.entries
     }
 

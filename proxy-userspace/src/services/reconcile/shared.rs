@@ -1,17 +1,13 @@
 //! A map whose entries several Services may share.
 
-use std::{
-    collections::{BTreeSet, HashMap, hash_map::Entry},
-    hash::Hash,
-    mem,
-};
+use std::{collections::BTreeSet, mem};
 
 use anyhow::Result;
-use foldhash::fast::RandomState;
 use smallvec::SmallVec;
 
 use super::{
     mirror::{AnyMirror, Mirror},
+    sorted::Sorted,
     store::Store,
 };
 
@@ -20,7 +16,7 @@ const BATCH: usize = 1024;
 
 pub struct Shared<K, Wish, V> {
     mirror: Mirror<K, V>,
-    wishes: HashMap<K, SmallVec<[Wish; 1]>, RandomState>,
+    wishes: Sorted<K, SmallVec<[Wish; 1]>>,
     /// Makes one value, or none, of all the wishes for one key.
     settle: fn(&[Wish]) -> Option<V>,
     /// A key may be here more than once.
@@ -29,14 +25,14 @@ pub struct Shared<K, Wish, V> {
     unwritten: usize,
 }
 
-impl<K: Copy + Ord + Hash, Wish: Clone + PartialEq, V: Copy + PartialEq> Shared<K, Wish, V> {
+impl<K: Copy + Ord, Wish: Clone + PartialEq, V: Copy + PartialEq> Shared<K, Wish, V> {
     /// The first flush removes whatever nobody has wished for by then.
     pub fn adopt(store: Box<dyn Store<K, V>>, settle: fn(&[Wish]) -> Option<V>) -> Result<Self> {
         let mirror = Mirror::adopt(store)?;
         Ok(Self {
             unsettled: mirror.entries().keys().copied().collect(),
             mirror,
-            wishes: HashMap::default(),
+            wishes: Sorted::default(),
             settle,
             unwritten: 0,
         })
@@ -45,16 +41,20 @@ impl<K: Copy + Ord + Hash, Wish: Clone + PartialEq, V: Copy + PartialEq> Shared<
     pub fn exchange(&mut self, withdrawn: &[(K, Wish)], made: &[(K, Wish)]) {
         let (withdrawn, made) = differing(withdrawn, made);
         for (key, wish) in made {
-            self.unwritten += usize::from(!self.has(key));
-            self.wishes.entry(*key).or_default().push(wish.clone());
+            if let Some(wishes) = self.wishes.get_mut(key) {
+                wishes.push(wish.clone());
+            } else {
+                self.unwritten += usize::from(!self.mirror.entries().contains_key(key));
+                self.wishes.insert(*key, [wish.clone()].into());
+            }
         }
         for (key, wish) in withdrawn {
-            if let Entry::Occupied(mut wishes) = self.wishes.entry(*key)
-                && let Some(place) = wishes.get().iter().position(|other| other == wish)
+            if let Some(wishes) = self.wishes.get_mut(key)
+                && let Some(place) = wishes.iter().position(|other| other == wish)
             {
-                wishes.get_mut().swap_remove(place);
-                if wishes.get().is_empty() {
-                    wishes.remove();
+                wishes.swap_remove(place);
+                if wishes.is_empty() {
+                    self.wishes.remove(key);
                 }
             }
         }
