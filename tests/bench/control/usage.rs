@@ -7,6 +7,7 @@ use std::{
 
 use anyhow::{Context as _, Result};
 use lab::Node;
+use nix::{time::ClockId, unistd::Pid};
 use serde_json::Value;
 
 const GLANCE: Duration = Duration::from_millis(100);
@@ -64,18 +65,10 @@ pub fn maps_memory(node: &Node) -> Result<f64> {
     pins.iter().map(size).sum()
 }
 
-/// Of the threads that the process has now.
+/// Of all its threads, also those that have ended.
 pub fn cpu_time(pid: u32) -> Result<Duration> {
-    let mut nanoseconds = 0;
-    for task in fs::read_dir(format!("/proc/{pid}/task"))? {
-        let statistics = fs::read_to_string(task?.path().join("schedstat")).unwrap_or_default();
-        nanoseconds += statistics
-            .split(' ')
-            .next()
-            .and_then(|it| it.parse().ok())
-            .unwrap_or(0);
-    }
-    Ok(Duration::from_nanos(nanoseconds))
+    let clock = ClockId::pid_cpu_clock_id(Pid::from_raw(pid.try_into()?))?;
+    Ok(clock.now()?.into())
 }
 
 /// Waits, within reason, until the process has no children and does next to nothing.

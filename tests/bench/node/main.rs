@@ -1,5 +1,9 @@
 //! What a node pays for Sluice: the maps' memory, an idle agent, pod teardown, and a migration.
 
+#[expect(dead_code, reason = "it is the control plane's benchmark's")]
+#[path = "../control/usage.rs"]
+mod usage;
+
 use std::{
     fs,
     process::ExitCode,
@@ -21,6 +25,9 @@ struct Options {
     /// The pairs of devices beside which the agent idles
     #[arg(long, default_value_t = 125)]
     pairs: u8,
+    /// Measure only the idle agent
+    #[arg(long)]
+    idle: bool,
     /// The flows that are carried over
     #[arg(long, default_value_t = 50_000, value_parser = clap::value_parser!(u32).range(..=50_000))]
     flows: u32,
@@ -34,6 +41,9 @@ fn main() -> ExitCode {
 fn measure(options: &Options) -> Result<()> {
     let cluster = Cluster::new(Network::Routed, &[Proxy::SLUICE], Source::Manifests)?;
     let node = cluster.node(0);
+    if options.idle {
+        return idle(node, options.pairs);
+    }
     println!("| `--max-flows` | Empty maps, MiB |\n|---|---|");
     for flows in [1 << 16, 1 << 20, 1 << 19] {
         node.agent.stop()?;
@@ -137,23 +147,15 @@ fn idle(node: &Node, pairs: u8) -> Result<()> {
     let add = |n| format!("link add near{n} type veth peer name far{n}\n");
     node.ip(&(0..pairs).map(add).collect::<String>())?;
     thread::sleep(Duration::from_secs(3));
-    let process = format!("/proc/{}", node.agent.pid()?);
-    let cpu_time = || {
-        let stat = fs::read_to_string(format!("{process}/stat"))?;
-        // User and system time, in hundredths of a second.
-        let ticks = stat.split(' ').skip(13).take(2).map(str::parse::<u64>);
-        anyhow::Ok(Duration::from_millis(10 * ticks.sum::<Result<u64, _>>()?))
-    };
+    let cpu_time = || usage::cpu_time(node.agent.pid()?);
     let before = cpu_time()?;
     thread::sleep(SPAN);
     let share = cpu_time()?.saturating_sub(before).div_duration_f64(SPAN);
-    let status = fs::read_to_string(format!("{process}/status"))?;
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
     println!(
-        "\nIdle beside {} devices, the agent takes {:.2}% of a CPU. Its memory peaked at {}.",
+        "\nIdle beside {} devices, the agent takes {:.2}% of a CPU. Its memory peaked at {:.1} MiB.",
         2 * u16::from(pairs),
         share * 100.0,
-        peak.context("no VmHWM")?.trim()
+        usage::peak_memory(node.agent.pid()?)?
     );
     Ok(())
 }

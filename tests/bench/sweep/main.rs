@@ -38,6 +38,9 @@ struct Options {
     /// Measure only how soon a UDP flow leaves a removed backend
     #[arg(long)]
     only_reselection: bool,
+    /// Measure only the sync for one endpoint
+    #[arg(long)]
+    only_sync: bool,
 }
 
 fn main() -> ExitCode {
@@ -46,6 +49,12 @@ fn main() -> ExitCode {
 }
 
 fn measure(options: &Options) -> Result<()> {
+    if options.only_sync {
+        let times = flaps(&Rig::new(Proxy::SLUICE_ALL, Family::V4)?)?;
+        let [alone, crowded] = times.map(|(seconds, _)| Duration::from_secs_f64(seconds));
+        println!("One endpoint's sync takes {alone:.1?}, and {crowded:.1?} beside {FLOWS} flows.");
+        return Ok(());
+    }
     println!("{}\n", reselect::measure()?);
     if options.only_reselection {
         return Ok(());
