@@ -2,6 +2,7 @@
 
 mod churn;
 mod floods;
+mod full;
 pub mod owned;
 mod tuples;
 
@@ -15,6 +16,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 pub fn scenarios() -> Vec<Scenario> {
     [
         floods::scenarios(),
+        full::scenarios(),
         tuples::scenarios(),
         owned::scenarios(),
         churn::scenarios(),

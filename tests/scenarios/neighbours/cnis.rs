@@ -28,6 +28,7 @@ pub fn scenarios() -> Vec<Scenario> {
         case(pod_made_while_the_agent_is_down_is_served).only(on_every_path),
         case(kindnet_early_rule_gets_packets_for_a_cluster_ip),
         case(earlier_redirect_takes_a_cluster_ip),
+        case(earlier_rule_in_iptables_takes_a_cluster_ip).only(in_iptables_mode),
         case(flannel_masquerade_spares_pods_and_local_services)
             .only(|shape| shape.network == Network::Vxlan && keeps_netfilter(shape)),
         case(kube_router_policy_judges_the_real_client).only(|shape| {
@@ -202,6 +203,23 @@ fn earlier_redirect_takes_a_cluster_ip(lab: &Lab) -> Result<()> {
         ),
     )?;
     are_open(&[(pod, web.cluster_ip())], host)
+}
+
+/// The rule stands in the same chain as the proxy's own, so no priority decides for it.
+fn earlier_rule_in_iptables_takes_a_cluster_ip(lab: &Lab) -> Result<()> {
+    let Cast { pod, web, .. } = &Cast::with_backend_on(lab, 1)?;
+    let other = lab.add_pod("other", 0)?;
+    let (from, to) = (web.cluster_ip().ip(), other.endpoint(lab.family));
+    let mut node = Changes::to(lab, lab.node(0));
+    for protocol in ["tcp", "udp"] {
+        for chain in ["PREROUTING", "OUTPUT"] {
+            node.iptables(&format!(
+                "-I {chain} -t nat -p {protocol} -d {from} -j DNAT --to-destination {to}"
+            ))?;
+        }
+    }
+    let clients: [&Machine; _] = [pod, lab.node(0)];
+    are_open(&clients.map(|client| (client, web.cluster_ip())), &other)
 }
 
 /// The lab's overlay has flannel's rules.

@@ -10,6 +10,7 @@ use super::{
     changes::Changes,
     closed_by_default::{beside_firewalld, beside_ufw},
     flows::Cast,
+    routing::beside_kubespan,
 };
 use crate::lifecycle::restarts::kernel::settings;
 
@@ -27,6 +28,7 @@ pub fn scenarios() -> Vec<Scenario> {
         case(Scenario::new(
             client_port_that_a_rule_names_reuses_no_verdict,
         )),
+        case(Scenario::new(flow_that_is_routed_by_mark_reuses_no_verdict)).in_one_family(),
         case(Scenario::new(ufw_and_firewalld_leave_reuse_on)).long(),
     ]
 }
@@ -149,6 +151,22 @@ fn client_port_that_a_rule_names_reuses_no_verdict(lab: &Lab) -> Result<()> {
     )?;
     ensure!(outcomes == [[Outcome::TimedOut]], "{outcomes:?}");
     Ok(())
+}
+
+/// A flow that the programs own asks the FIB for its route, with no mark.
+fn flow_that_is_routed_by_mark_reuses_no_verdict(lab: &Lab) -> Result<()> {
+    let (near, far) = (
+        Cast::with_backend_on(lab, 0)?,
+        Cast::with_backend_on(lab, 1)?,
+    );
+    let before = await_clearance(lab, |_| true)?;
+    beside_kubespan(lab, || {
+        await_clearance(lab, |it| it.epoch != before.epoch)?;
+        await_reuse(lab, &near)?;
+        let reused = reused(lab, &far)?;
+        ensure!(reused == 0, "{reused} flows reused a verdict");
+        Ok(())
+    })
 }
 
 fn ufw_and_firewalld_leave_reuse_on(lab: &Lab) -> Result<()> {

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use anyhow::{Context, Result, ensure};
 use lab::{
-    Family, Frontend, Lab, Machine, Scenario, Tunnel, UPLINK,
+    Family, Frontend, Lab, Machine, Proxy, Scenario, Tunnel, UPLINK,
     address::{API_SERVER, CLUSTER_IPS, GATEWAY, NODES, pod_subnet},
 };
 use serde_json::json;
@@ -21,7 +21,10 @@ use crate::operator::await_status;
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
-        case(ipsec_policy_lets_nothing_leave_in_clear).only(on_every_path),
+        // Only under `all` would a flow's first packet skip the policies.
+        case(ipsec_policy_lets_nothing_leave_in_clear)
+            .only(on_every_path)
+            .everyday_on(|shape| shape.proxy == Proxy::SLUICE_ALL),
         case(kubespan_mark_sends_every_flow_by_its_link),
         case(address_in_a_local_route_answers_health_checks).only(in_iptables_mode),
         // IPv6 picks the source by the destination, and not by the next hop.
@@ -65,6 +68,13 @@ fn ipsec_policy_lets_nothing_leave_in_clear(lab: &Lab) -> Result<()> {
 
 fn kubespan_mark_sends_every_flow_by_its_link(lab: &Lab) -> Result<()> {
     let cast = Cast::with_backend_on(lab, 1)?;
+    beside_kubespan(lab, || {
+        until_fast(lab, || are_open(&cast.ways(lab), &cast.backend))
+    })
+}
+
+/// Fails if a packet for the second node's pods leaves by the uplink during `work`.
+pub fn beside_kubespan(lab: &Lab, work: impl FnOnce() -> Result<()>) -> Result<()> {
     let peer_pods = pod_subnet(1).get(lab.family);
     let mut node = Changes::to(lab, lab.node(0));
     let [_, peer] = node.wire_to(lab.node(1))?.map(|end| end.get(lab.family));
@@ -75,7 +85,7 @@ fn kubespan_mark_sends_every_flow_by_its_link(lab: &Lab) -> Result<()> {
     node.chain("route hook output priority 0", &mark)?;
 
     let tap = Tap::new(lab, &format!("IP daddr {peer_pods}"))?;
-    tap.is_silent_during(|| until_fast(lab, || are_open(&cast.ways(lab), &cast.backend)))
+    tap.is_silent_during(work)
 }
 
 /// On Google Cloud, the balancer's address is on no device, and its probes are sent to it.
