@@ -121,7 +121,8 @@ fn install(tools: &[&Tool]) -> Result<()> {
 }
 
 fn names(tools: &[&Tool]) -> String {
-    Vec::from_iter(tools.iter().map(|tool| tool.program)).join(", ")
+    let names: Vec<_> = tools.iter().map(|tool| tool.program).collect();
+    names.join(", ")
 }
 
 fn advice(tools: &[&Tool]) -> String {
@@ -136,7 +137,7 @@ fn advice(tools: &[&Tool]) -> String {
     format!(
         "this machine lacks {}. Install them as root, and try again:\n    {}",
         names(tools),
-        Vec::from_iter(MANAGERS.iter().map(line)).join("\n    ")
+        MANAGERS.iter().map(line).collect::<Vec<_>>().join("\n    ")
     )
 }
 
