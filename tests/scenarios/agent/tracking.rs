@@ -247,7 +247,6 @@ fn stray_reset_ends_no_promoted_connection(lab: &Lab) -> Result<()> {
 
 fn reused_port_faces_the_firewall(lab: &Lab) -> Result<()> {
     let (node, stage) = (lab.node(0), Stage::new(lab)?);
-    let (first, second) = (stage.promoted()?, stage.promoted()?);
     // As a NetworkPolicy does, it judges new flows only. Its refusal differs from a closed port's.
     let rule = format!(
         "FORWARD -p tcp --dport {} -m conntrack --ctstate NEW -j REJECT --reject-with {}",
@@ -255,8 +254,11 @@ fn reused_port_faces_the_firewall(lab: &Lab) -> Result<()> {
         lab.family
             .pick("icmp-admin-prohibited", "icmp6-adm-prohibited"),
     );
-    node.run(&format!("{} -A {rule}", lab.family.iptables()))?;
-    for (pair, end, seconds) in [(first, End::Client, "10"), (second, End::Backend, "1")] {
+    let iptables = |verb| node.run(&format!("{} {verb} {rule}", lab.family.iptables()));
+    for (end, seconds) in [(End::Client, "10"), (End::Backend, "1")] {
+        // The fast path trusts its entry only for seconds.
+        let pair = stage.promoted()?;
+        iptables("-A")?;
         node.sysctl(&[("net/netfilter/nf_conntrack_tcp_timeout_close", seconds)])?;
         let from = pair.client_address()?;
         pair.exchange()?;
@@ -276,6 +278,7 @@ fn reused_port_faces_the_firewall(lab: &Lab) -> Result<()> {
             outcome.as_ref().is_err_and(|error| error.kind() == barred),
             "after the {end:?}'s reset, a new connection from its port gave {outcome:?}"
         );
+        iptables("-D")?;
     }
     Ok(())
 }

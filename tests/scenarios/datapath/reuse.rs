@@ -185,6 +185,7 @@ fn only_plain_flows_of_pods_reuse_a_verdict(lab: &Lab) -> Result<()> {
     let others: [(&Machine, _); _] = [
         (node, web.cluster_ip()),
         (&lab.outside_client, local.at(Frontend::NodePort(0))),
+        (&lab.outside_client, local.at(Frontend::LoadBalancer)),
         (&pod, sticky.cluster_ip()),
         // Masqueraded by Sluice, by the CNI, and as a hairpin.
         (&pod, web.at(Frontend::NodePort(0))),

@@ -371,6 +371,8 @@ fn sticky_client_moves_once(lab: &Lab) -> Result<()> {
     let mut it = Stage::new(lab)?;
     let sticky = it.web.with("sessionAffinity", "ClientIP");
     it.web = lab.publish(sticky.backends(&[&it.victim]))?;
+    // The table looks for a client among the backends in the order of their addresses.
+    it.living = lab.add_pod("later", 1)?;
     it.await_probes()?;
     it.client.reaches(it.web.cluster_ip(), &it.victim)?;
     it.web = lab.publish(it.web.backends(&[&it.living, &it.victim]))?;

@@ -12,6 +12,8 @@ use nix::{
 use crate::echo::{self, Echo};
 
 const BURST: u8 = 40;
+/// The number of a burst's first datagram.
+const FIRST: u8 = 200;
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
@@ -53,12 +55,20 @@ fn burst_stays_in_order_under_rps(lab: &Lab) -> Result<()> {
         )?)
     })?;
 
+    // That CPU takes a tenth of a millisecond or so over a burst's first datagram.
+    let [outer, inner, work] = ["jump inner; ", "jump work; ", "counter; "].map(|it| it.repeat(20));
+    backend.run(&format!(
+        "nft table inet slow {{ chain work {{ {work} }}; chain inner {{ {inner} }}; chain outer {{ {outer} }};
+         chain input {{ type filter hook input priority 0; udp length 9 @th,64,8 {FIRST} jump outer; }}; }}"
+    ))?;
+
     pod.enter(|| {
         let mut core = CpuSet::new();
         core.set(sender)?;
         sched_setaffinity(this_thread, &core)?;
         let burst = |client: &std::net::UdpSocket| {
-            (0..BURST).try_for_each(|number| client.send_to(&[number], to).map(drop))?;
+            (FIRST..FIRST + BURST)
+                .try_for_each(|number| client.send_to(&[number], to).map(drop))?;
             let mut order = Vec::new();
             for _ in 0..BURST {
                 let mut number = [0];

@@ -7,6 +7,7 @@ use std::{
 
 use anyhow::{Context as _, Result, ensure};
 use lab::{Lab, Protocol, Scenario, TARGET_PORT, eventually};
+use proxy_common::observe::Lease;
 use socket2::{Domain, Socket, Type};
 
 use super::{PATIENCE, Rule, is_owned, isolate, open_reused, pods, reused_of, reused_socket};
@@ -201,7 +202,15 @@ fn reused_flow_outlives_its_agents_errors_fragments_and_a_small_mtu(lab: &Lab) -
         let reused = reused_of(lab, &client, Protocol::Tcp, web.cluster_ip())?;
         ensure!(reused == 0, "{reused} are");
         Ok(())
-    })
+    })?;
+    // The agents' leases would lapse within seconds.
+    for node in &lab.nodes {
+        let mut settings = settings(node)?;
+        settings.lease = Lease::default();
+        put(node, "settings", &0_u32, &settings)?;
+    }
+    ensure!(echo.trip(&socket, to, 1)? == source, "the flow has moved");
+    Ok(())
 }
 
 fn both_accept<'a>(lab: &'a Lab, matched: &str) -> Result<Vec<Rule<'a>>> {
