@@ -42,6 +42,8 @@ impl EventKind {
     pub const HEALED: Self = Self(3);
     /// A packet was dropped or refused.
     pub const STOPPED: Self = Self(4);
+    /// An ICMP error has said that the backend's port is closed.
+    pub const CLOSED_PORT: Self = Self(5);
 }
 
 /// A record of the `events` ring.

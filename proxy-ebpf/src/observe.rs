@@ -5,6 +5,7 @@ mod watch;
 
 use proxy_common::{counter::Counter, flow::Flow, observe::EventKind, service::ServiceId};
 
+pub use self::watch::error;
 use crate::{bpf::maps::count, context::Context};
 
 /// For a packet that is dropped or refused.

@@ -15,6 +15,7 @@ use crate::{
         maps::{EVENTS, LISTENERS, TALLIES, fetch_add, value},
     },
     context::Context,
+    packet::{frame::Frame as _, headers::Icmp, skb::Skb},
 };
 
 scalar!(
@@ -105,6 +106,23 @@ global!(
                 service,
                 what: EventKind::STOPPED,
                 reason: reason as u16,
+            });
+        }
+    }
+);
+
+global!(
+    /// For an ICMP error that is about to be translated, which netfilter's log will not show.
+    pub fn error(skb: Skb, cx: &Context) {
+        let ip = &cx.packet.ip;
+        let closed_port = if ip.is_v4 { (3, 3) } else { (1, 4) };
+        if listens(cx, Lease::TRACE)
+            && skb.with(ip.payload_offset, |it: &mut Icmp| (it.kind, it.code)) == Some(closed_port)
+        {
+            emit(&Event {
+                tuple: cx.translated.reversed(),
+                what: EventKind::CLOSED_PORT,
+                ..Event::default()
             });
         }
     }

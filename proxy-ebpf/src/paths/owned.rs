@@ -238,6 +238,9 @@ global!(
             ask_agent(Ask::EXPORT, &cx.key);
         }
         flows::track(cx, flow, direction);
+        if cx.packet.kind == Kind::Error {
+            observe::error(skb, cx);
+        }
         exit
     }
 );

@@ -119,7 +119,7 @@ impl Command {
                 .output
                 .list(&flows::rows(&maps, &listing.filter, *all)?, out),
             Self::Top(options) => top::print(&maps, options, out),
-            Self::Trace(options) => trace::print(&maps, options, out),
+            Self::Trace(options) => trace::print(maps, options, out),
         };
         printed.map(|()| true)
     }

@@ -6,6 +6,7 @@ mod on_call;
 mod preflight;
 mod shadow;
 pub mod shell;
+mod trace;
 
 use std::process::Command;
 
@@ -57,6 +58,7 @@ pub fn scenarios() -> Vec<Scenario> {
         &others,
         &on_call::scenarios(),
         &shadow::scenarios(),
+        &trace::scenarios(),
     ]
     .concat()
 }

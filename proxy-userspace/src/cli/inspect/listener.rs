@@ -28,7 +28,7 @@ pub struct Listener {
 impl Listener {
     pub fn start(index: u32) -> Result<Self> {
         let listener = Self {
-            pin: pin(),
+            pin: pin("listeners"),
             leases: Table::open("listeners")?,
             index,
         };
@@ -39,7 +39,7 @@ impl Listener {
         let start = Instant::now();
         loop {
             ensure!(
-                pin() == self.pin,
+                pin("listeners") == self.pin,
                 "the maps have been replaced or removed: run the command again"
             );
             let renewed_at = bpf::now()?;
@@ -52,8 +52,9 @@ impl Listener {
     }
 }
 
-fn pin() -> Option<u64> {
-    Some(fs::metadata(pins::maps().join("listeners")).ok()?.ino())
+/// Differs once another map has that name.
+pub fn pin(name: &str) -> Option<u64> {
+    Some(fs::metadata(pins::maps().join(name)).ok()?.ino())
 }
 
 pub fn open_map(name: &str) -> Result<MapData> {

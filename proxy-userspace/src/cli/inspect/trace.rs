@@ -8,6 +8,7 @@ mod passed_over;
 use std::{
     fs::{self, File, TryLockError},
     io::Write,
+    mem,
     net::SocketAddr,
     time::Duration,
 };
@@ -28,11 +29,11 @@ use self::{
 };
 use super::{
     Filter, full_name,
-    listener::{Listener, open_map},
+    listener::{Listener, open_map, pin},
     output::{self, Format, Output, Tone, printable},
 };
 use crate::{
-    bpf::{maps::Maps, pins},
+    bpf::{maps::Maps, pins, table::Table},
     model::with_port,
 };
 
@@ -72,7 +73,7 @@ struct Line {
     backend: Option<SocketAddr>,
 }
 
-pub fn print(maps: &Maps, options: &Options, out: &mut dyn Write) -> Result<()> {
+pub fn print(mut maps: Maps, options: &Options, out: &mut dyn Write) -> Result<()> {
     // The ring has one read position.
     let lock = File::open(pins::programs()).context("opening the pins")?;
     match lock.try_lock() {
@@ -93,7 +94,14 @@ pub fn print(maps: &Maps, options: &Options, out: &mut dyn Write) -> Result<()> 
 
     let mut left = options.count.unwrap_or(u64::MAX);
     let mut lookout = passed_over::Lookout::default();
+    let mut endpoints = None;
     while left > 0 {
+        // The agent puts a larger map in the place of a full one.
+        let pinned = pin("endpoints");
+        if pinned.is_some() && mem::replace(&mut endpoints, pinned) != pinned {
+            maps.endpoints = Table::open("endpoints")?;
+        }
+        let maps = &maps;
         for (_, line) in (0..left).zip(lookout.take(maps, options)?) {
             line.print(options.output.format, out)?;
             left -= 1;

@@ -71,14 +71,17 @@ impl Failures {
         match prefix {
             TRANSLATED => self.within.get_mut(&tuple.from())?.1.backend = tuple.to(),
             PASSED => _ = self.within.remove(&tuple.from()),
-            // For TCP, such an error comes from a firewall and not from the backend.
-            CLOSED_PORT if tuple.protocol == Protocol::UDP => {
-                let (_, event) = self.unanswered.remove(tuple)?;
-                return Some((event, Some(Failure::Rejected)));
-            }
+            CLOSED_PORT => return self.note_closed_port(tuple),
             _ => {}
         }
         None
+    }
+
+    pub fn note_closed_port(&mut self, tuple: &Tuple) -> Option<Sighting> {
+        // For TCP, such an error comes from a firewall and not from the backend.
+        (tuple.protocol == Protocol::UDP).then_some(())?;
+        let (_, event) = self.unanswered.remove(tuple)?;
+        Some((event, Some(Failure::Rejected)))
     }
 
     /// For a handshake that the client does not complete.

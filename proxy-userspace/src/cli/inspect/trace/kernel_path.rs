@@ -6,7 +6,7 @@ use std::{collections::HashMap, time::Instant};
 use anyhow::Result;
 use proxy_common::{
     counter::Counter,
-    flow::Phase,
+    flow::{Phase, Sent},
     net::{L4Addr, Protocol, Tuple},
     observe::{Event, EventKind},
     service::ServiceId,
@@ -61,6 +61,15 @@ impl KernelPath {
         let (logged, all_news) = (self.log.take()?, self.conntrack.take()?);
         let mut seen = Vec::new();
         for event in of_programs()? {
+            if event.what == EventKind::CLOSED_PORT {
+                seen.extend(self.failures.note_closed_port(&event.tuple));
+                continue;
+            }
+            if event.what == EventKind::CLOSED
+                && sent_by_backend(maps, &event.tuple)?.contains(Sent::ANYTHING)
+            {
+                self.failures.note_answer(&event.tuple);
+            }
             seen.push(self.failures.follow(event, now));
         }
         for news in all_news {
@@ -101,7 +110,13 @@ impl KernelPath {
         for (event, failure) in self.failures.overdue(now) {
             // The news that would have cleared it may have been lost in a flood.
             let entry = self.entries.find(&event.tuple)?;
-            if entry.is_none_or(|it| failure == Some(Failure::Unanswered) && !it.is_answered) {
+            let still_holds = if failure == Some(Failure::Unanswered) {
+                entry.is_none_or(|it| !it.is_answered)
+                    && sent_by_backend(maps, &event.tuple)?.is_empty()
+            } else {
+                entry.is_none()
+            };
+            if still_holds {
                 seen.push((event, failure));
             }
         }
@@ -151,4 +166,9 @@ impl KernelPath {
             }
         })
     }
+}
+
+/// As the programs' record of the flow has it, if there is one.
+fn sent_by_backend(maps: &Maps, key: &Tuple) -> Result<Sent> {
+    Ok(maps.flows.find(key)?.unwrap_or_default().reply.sent)
 }
