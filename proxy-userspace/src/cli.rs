@@ -1,6 +1,6 @@
 //! The commands other than `sluice run`.
 
-mod as_agent;
+pub mod as_agent;
 pub mod cleanup;
 pub mod cluster;
 pub mod inspect;

@@ -40,7 +40,7 @@ use anyhow::Result;
 use clap::{CommandFactory as _, Parser, Subcommand};
 use clap_complete::Shell;
 
-use crate::cli::{cleanup, cluster, inspect, label_nodes, preflight, shadow, verify};
+use crate::cli::{as_agent, cleanup, cluster, inspect, label_nodes, preflight, shadow, verify};
 
 /// A kube-proxy replacement in eBPF.
 #[derive(Parser)]
@@ -63,7 +63,7 @@ enum Command {
     ///
     /// Given the agent's flags, it also checks the configuration and the access to the API server.
     #[command(after_help = "Example:\n  sluice preflight -o json")]
-    Preflight(preflight::Command),
+    Preflight(as_agent::Arguments),
     /// Check the flows that kube-proxy translates against what Sluice would do, and change nothing
     ///
     /// Give it the agent's flags. It exits with 1 if a flow differs, and with 2 if it sees none.
@@ -76,7 +76,7 @@ enum Command {
     /// Without flags, it takes those of this node's agent. It changes nothing, and the agent may be
     /// up or down.
     #[command(after_help = "Example:\n  sluice verify -o json")]
-    Verify(verify::Command),
+    Verify(as_agent::Arguments),
     /// Ask the agents of all nodes at once, with a kubeconfig. It is also `kubectl sluice`
     #[command(after_help = "Example:\n  sluice cluster status --context production")]
     Cluster(cluster::Command),
@@ -103,9 +103,9 @@ fn main() -> ExitCode {
         Command::Run(flags) => done(agent::run(&flags)),
         Command::Inspect(command @ inspect::Command::Explain(_)) => answered(command.run(out)),
         Command::Inspect(command) => listed(command.run(out)),
-        Command::Preflight(command) => answered(command.run(out)),
+        Command::Preflight(arguments) => answered(preflight::run(&arguments, out)),
         Command::Shadow(command) => answered(command.run(out)),
-        Command::Verify(command) => answered(command.run(out)),
+        Command::Verify(arguments) => answered(verify::run(&arguments, out)),
         Command::Cluster(command) => answered(command.run(out)),
         Command::Cleanup(command) => done(command.run()),
         Command::LabelNodes(command) => done(command.run()),

@@ -13,6 +13,7 @@ use tokio::time::Duration;
 
 use crate::{
     agent::{self, Vitals},
+    cli::inspect::output::Output,
     config::{Config, Flags, Source},
     k8s::{
         metrics::ApiMetrics,
@@ -34,6 +35,14 @@ const SHOWN: [&str; 8] = [
     "manifests",
     "master",
 ];
+
+#[derive(Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    pub flags: AgentFlags,
+    #[command(flatten)]
+    pub output: Output,
+}
 
 pub struct AgentFlags {
     flags: Box<Flags>,

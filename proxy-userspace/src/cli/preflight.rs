@@ -3,20 +3,20 @@
 
 mod cluster;
 mod cluster_ips;
+pub mod fast_path;
 mod kernel;
 mod network;
 
 use std::io::Write;
 
 use anyhow::Result;
-use clap::Args;
 use serde::Serialize;
 
 pub use self::{cluster_ips::kube_proxys as kube_proxys_addresses, network::obstacles_on_devices};
-use super::as_agent::AgentFlags;
+use super::as_agent::Arguments;
 use crate::cli::inspect::{
     output,
-    output::{Format, Output, Tone, printable},
+    output::{Format, Tone, printable},
 };
 
 /// A check gives no more lines than this.
@@ -43,22 +43,8 @@ struct Line {
     detail: String,
 }
 
-#[derive(Args)]
-pub struct Command {
-    #[command(flatten)]
-    flags: AgentFlags,
-    #[command(flatten)]
-    output: Output,
-}
-
-impl Command {
-    /// Gives whether Sluice can work.
-    pub fn run(&self, out: &mut dyn Write) -> Result<bool> {
-        run(&self.flags, self.output, out)
-    }
-}
-
-fn run(flags: &AgentFlags, output: Output, out: &mut dyn Write) -> Result<bool> {
+/// Gives whether Sluice can work.
+pub fn run(Arguments { flags, output }: &Arguments, out: &mut dyn Write) -> Result<bool> {
     use Level::{Failure, Warning};
 
     let checks = [

@@ -10,13 +10,12 @@ use std::{
 };
 
 use anyhow::Result;
-use clap::Args;
 
-use super::as_agent::{self, AgentFlags, Objects};
+use super::as_agent::{self, Arguments, Objects};
 use crate::{
     agent::{KernelPathOptions, LocalServices},
     bpf::maps::Maps,
-    cli::inspect::output::{Format, Output, Row},
+    cli::inspect::output::{Format, Row},
     config::Config,
     services::{
         facts::{self, Difference, Facts},
@@ -27,14 +26,6 @@ use crate::{
 
 /// A change that is on its way to the kernel is no difference, so one must be seen twice.
 const SECOND_LOOK: Duration = Duration::from_millis(500);
-
-#[derive(Args)]
-pub struct Command {
-    #[command(flatten)]
-    flags: AgentFlags,
-    #[command(flatten)]
-    output: Output,
-}
 
 impl Row for Difference {
     const HEADINGS: &[&str] = &["SERVICE", "ENTRY", "EXPECTED", "FOUND"];
@@ -50,30 +41,28 @@ impl Row for Difference {
     }
 }
 
-impl Command {
-    /// Gives whether they agree.
-    pub fn run(&self, out: &mut dyn Write) -> Result<bool> {
-        let mut config = self.flags.config()?;
-        let maps = Maps::open()?;
-        config.fast_path = maps.settings()?.fast_path;
-        let kernel = Stores::from(&maps);
-        let differences = as_agent::block_on(async {
-            let objects = Objects::open(&mut config).await?;
-            let first = compare(&config, &objects, &kernel).await?;
-            if first.is_empty() {
-                return anyhow::Ok(Vec::new());
-            }
-            tokio::time::sleep(SECOND_LOOK).await;
-            let second = compare(&config, &objects, &kernel).await?.into_iter();
-            Ok(second.filter(|it| first.contains(it)).collect())
-        })?;
-        if differences.is_empty() && self.output.format == Format::Table {
-            writeln!(out, "The maps and the rules agree with the objects.")?;
-        } else {
-            self.output.list(&differences, out)?;
+/// Gives whether they agree.
+pub fn run(Arguments { flags, output }: &Arguments, out: &mut dyn Write) -> Result<bool> {
+    let mut config = flags.config()?;
+    let maps = Maps::open()?;
+    config.fast_path = maps.settings()?.fast_path;
+    let kernel = Stores::from(&maps);
+    let differences = as_agent::block_on(async {
+        let objects = Objects::open(&mut config).await?;
+        let first = compare(&config, &objects, &kernel).await?;
+        if first.is_empty() {
+            return anyhow::Ok(Vec::new());
         }
-        Ok(differences.is_empty())
+        tokio::time::sleep(SECOND_LOOK).await;
+        let second = compare(&config, &objects, &kernel).await?.into_iter();
+        Ok(second.filter(|it| first.contains(it)).collect())
+    })?;
+    if differences.is_empty() && output.format == Format::Table {
+        writeln!(out, "The maps and the rules agree with the objects.")?;
+    } else {
+        output.list(&differences, out)?;
     }
+    Ok(differences.is_empty())
 }
 
 async fn compare(

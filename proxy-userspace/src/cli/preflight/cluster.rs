@@ -2,7 +2,7 @@
 
 use anyhow::{Context as _, Result};
 
-use super::{Check, Findings, Level, warnings_or};
+use super::{Check, Findings, Level, fast_path, warnings_or};
 use crate::{
     cli::{
         as_agent::{self, AgentFlags, Objects},
@@ -23,7 +23,14 @@ pub fn checks(flags: &AgentFlags) -> Vec<Check> {
         Ok(config) => config,
         Err(error) => return vec![("configuration", on_error, Err(error))],
     };
-    let mut checks = vec![("configuration", on_error, Ok(configuration(&config)))];
+    let mut checks = vec![
+        ("configuration", on_error, Ok(configuration(&config))),
+        (
+            "fast-path",
+            Level::Warning,
+            fast_path::check(config.fast_path),
+        ),
+    ];
     match as_agent::block_on(access(&mut config)) {
         Ok((cluster, findings)) => checks.extend([
             ("api", on_error, Ok(findings)),

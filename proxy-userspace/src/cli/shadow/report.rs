@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::Result;
-use proxy_common::node::{FastPath, Obstacles};
+use proxy_common::node::FastPath;
 use serde::{Serialize, Serializer};
 
 use super::{
@@ -20,8 +20,6 @@ use crate::{
         preflight,
     },
     config::Config,
-    fast_path::rules,
-    node::tuning::obstacles::IpsecWatcher,
 };
 
 #[derive(Default, Serialize)]
@@ -143,18 +141,12 @@ fn fast_path(wanted: FastPath) -> Result<(FastPath, Vec<String>)> {
     if wanted == FastPath::OFF {
         return Ok((wanted, vec!["--fast-path is off".to_owned()]));
     }
-    if IpsecWatcher::new()?.look()?.contains(Obstacles::IPSEC) {
-        let reason = "the node has IPsec policies".to_owned();
-        return Ok((FastPath::OFF, vec![reason]));
+    let (level, reason) = preflight::fast_path::level(wanted)?;
+    let mut obstacles = Vec::from_iter(reason);
+    if level != FastPath::OFF {
+        obstacles.extend(preflight::obstacles_on_devices()?);
     }
-    let mut obstacles = preflight::obstacles_on_devices()?;
-    if wanted == FastPath::POLICY
-        && let Some(rule) = rules::obstacle().unwrap_or_else(|error| Some(format!("{error:#}")))
-    {
-        obstacles.insert(0, format!("new flows take the kernel path: {rule}"));
-        return Ok((FastPath::ESTABLISHED, obstacles));
-    }
-    Ok((wanted, obstacles))
+    Ok((level, obstacles))
 }
 
 impl Row for DifferenceRow {

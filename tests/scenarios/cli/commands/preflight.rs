@@ -42,6 +42,17 @@ pub fn preflight_warns_and_fails_for_the_right_things(lab: &Lab) -> Result<()> {
     ensure!(code_with_no_reader(lab, "preflight")? == Some(2));
     ensure!(code_with_no_reader(lab, "status")? == Some(0));
 
+    finds(&lines, ["fast-path", "ok"], &["policy"])?;
+    node.run("nft add table inet throttle")?;
+    node.run("nft add chain inet throttle a { type filter hook forward priority 0 ; }")?;
+    node.run("nft add rule inet throttle a ct state new limit rate over 900/second drop")?;
+    let words = ["established and not policy", "throttle"];
+    finds(
+        &preflight(lab, AS_THE_AGENT, 0)?,
+        ["fast-path", "warning"],
+        &words,
+    )?;
+
     for line in [
         "ip route delete default".to_owned(),
         "ip xfrm policy add src 192.0.2.8 dst 192.0.2.9 dir out".to_owned(),
@@ -54,6 +65,7 @@ pub fn preflight_warns_and_fails_for_the_right_things(lab: &Lab) -> Result<()> {
     for (check, words) in [
         ("routes", ["no route to ClusterIP 10.96", "Service range"]),
         ("ipsec", ["policies", "no flow takes the fast path"]),
+        ("fast-path", ["off and not policy", "IPsec"]),
         ("devices", [UPLINK, "tbf"]),
         ("forwarding", ["ipv6", "=1"]),
     ] {
