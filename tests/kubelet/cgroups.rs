@@ -11,14 +11,6 @@ use anyhow::{Context, Result, ensure};
 
 const ROOT: &str = "/sys/fs/cgroup";
 
-/// The cgroups that a node sees.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Version {
-    V1,
-    /// With no controllers, which the machine's own hierarchies hold.
-    V2,
-}
-
 pub struct Cgroups(Vec<PathBuf>);
 
 impl Cgroups {

@@ -1,45 +1,61 @@
 //! The cluster, as its operator sees it: through a shell.
 
 use std::{
-    fs, net::IpAddr, os::unix::fs::symlink, path::PathBuf, process::Command, time::Duration,
+    fs, net::IpAddr, os::unix::fs::symlink, path::PathBuf, process::Command, thread, time::Duration,
 };
 
 use anyhow::{Result, ensure};
 use lab::{Daemon, Family, address::PODS, output_of, tail, within};
 
 use crate::{
-    cgroups::Version,
     control_plane::{self, API_NAME},
-    manual,
-    node::Node,
+    images, manual,
+    node::{Kind, Node},
 };
 
 /// For one step. Pods take seconds, and the kubelet waits ten before it tries one again.
 const PATIENCE: Duration = Duration::from_mins(3);
+const PAUSE: Duration = Duration::from_millis(400);
 
 pub struct Cluster {
-    pub node: Node,
+    pub nodes: Vec<Node>,
     _control_plane: Vec<Daemon>,
     folder: PathBuf,
 }
 
 impl Cluster {
-    pub fn start(cgroups: Version) -> Result<Self> {
+    pub fn start(kinds: &[Kind]) -> Result<Self> {
         let folder = lab::scratch("cluster")?;
         symlink(manual::workspace().join("helm"), folder.join("helm"))?;
+        images::write(&folder)?;
+        // This is the lab's own network namespace.
+        fs::write("/proc/sys/net/ipv4/ip_forward", "1")?;
+        let start = |(index, &kind)| Node::start(&folder, index, kind);
         let mut cluster = Self {
             _control_plane: control_plane::start(&folder)?,
-            node: Node::start(&folder.join("node"), cgroups)?,
+            nodes: (0..).zip(kinds).map(start).collect::<Result<_>>()?,
             folder,
         };
-        let mut check = cluster.shell(
-            "kubectl wait node/node-0 --for=condition=Ready --timeout=5s
-             kubectl get serviceaccount/default",
-        );
-        cluster
-            .node
-            .await_ready(|| output_of(&mut check, "").map(drop))?;
+        let ready = cluster.await_nodes();
+        ready.map_err(|error| error.context(cluster.describe()))?;
         Ok(cluster)
+    }
+
+    fn await_nodes(&mut self) -> Result<()> {
+        let names: Vec<_> = self.nodes.iter().map(|node| &*node.name).collect();
+        let check = format!(
+            "kubectl wait node {} --for=condition=Ready --timeout=5s
+             kubectl get serviceaccount/default",
+            names.join(" ")
+        );
+        within(PATIENCE, "the nodes are ready", || {
+            thread::sleep(PAUSE);
+            let mut nodes = self.nodes.iter_mut();
+            match nodes.try_for_each(|node| node.init.ensure_running()) {
+                Ok(()) => self.run(&check).map(|_| Ok(())),
+                ended => Ok(ended),
+            }
+        })?
     }
 
     /// Runs `script` with the variables that the manual uses, and returns what it printed.
@@ -53,12 +69,44 @@ impl Cluster {
 
     /// Waits until what `script` prints passes `check`.
     pub fn await_output(&self, script: &str, check: impl Fn(&str) -> bool) -> Result<()> {
-        within(PATIENCE, &format!("`{script}` is as it should be"), || {
-            std::thread::sleep(Duration::from_millis(300));
+        self.eventually(&format!("`{script}` is as it should be"), || {
             let output = self.run(script)?;
             ensure!(check(&output), "it prints {output:?}");
             Ok(())
         })
+    }
+
+    pub fn eventually<T>(&self, what: &str, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+        within(PATIENCE, what, || {
+            attempt().inspect_err(|_| thread::sleep(PAUSE))
+        })
+    }
+
+    /// Waits until `selector` picks one ready pod on each of `nodes`, and no other pod.
+    pub fn await_pods(&self, selector: &str, nodes: &[usize]) -> Result<()> {
+        let script = format!(
+            "kubectl get pods --all-namespaces --selector={selector} --sort-by=.spec.nodeName \
+             --output='jsonpath={{range .items[*]}}{{.spec.nodeName}}:{{.metadata.deletionTimestamp}}\
+             {{.status.conditions[?(@.type==\"Ready\")].status}} {{end}}'"
+        );
+        let expected = nodes
+            .iter()
+            .map(|it| format!("{}:True", self.nodes[*it].name));
+        self.await_output(&script, |pods| pods.split_whitespace().eq(expected.clone()))
+    }
+
+    pub fn every_node(&self) -> Vec<usize> {
+        (0..self.nodes.len()).collect()
+    }
+
+    /// Words for a shell, which name the pod that `selector` picks on a node.
+    pub fn pod_on(&self, node: usize, selector: &str) -> String {
+        format!(
+            "$(kubectl get pods --all-namespaces --selector={selector} \
+             --field-selector=spec.nodeName={} \
+             --output='jsonpath=--namespace={{.items[0].metadata.namespace}} {{.items[0].metadata.name}}')",
+            self.nodes[node].name
+        )
     }
 
     pub fn cluster_ip(&self, service: &str) -> Result<IpAddr> {
@@ -66,10 +114,10 @@ impl Cluster {
         Ok(self.run(&query)?.parse()?)
     }
 
-    /// The addresses of a Deployment's pods, once only those of its last rollout are left.
-    pub fn settled_pods(&self, name: &str) -> Result<Vec<IpAddr>> {
-        self.run(&format!("kubectl rollout status deployment/{name}"))?;
-        let pods = format!("kubectl get pods --selector=app={name}");
+    /// The addresses of a workload's pods by node, once only those of its last rollout are left.
+    pub fn settled_pods(&self, kind: &str, name: &str) -> Result<Vec<IpAddr>> {
+        self.run(&format!("kubectl rollout status {kind}/{name}"))?;
+        let pods = format!("kubectl get pods --selector=app={name} --sort-by=.spec.nodeName");
         self.await_output(&pods, |table| !table.contains("Terminating"))?;
         let listed = self.run(&format!(
             "{pods} --field-selector=status.phase=Running --output='jsonpath={{.items[*].status.podIP}}'"
@@ -84,18 +132,20 @@ impl Cluster {
             "kubectl get pods --all-namespaces --output=wide
              kubectl get events --all-namespaces --field-selector=type=Warning,reason!=MissingClusterDNS
              kubectl logs --namespace=kube-system --selector=app.kubernetes.io/name=sluice \
-                 --all-containers --prefix --tail=20 2>&1 || true",
+                 --all-containers --prefix --tail=20 2>&1 || true
+             kubectl logs --namespace=kube-system --selector=app=kube-proxy --prefix --tail=10 2>&1 || true",
         );
-        let kubelet = fs::read_to_string(self.folder.join("node/kubelet.log")).unwrap_or_default();
-        let report = report.unwrap_or_else(|error| error.to_string());
-        let errors: Vec<_> = kubelet
-            .lines()
-            .filter(|line| line.starts_with('E'))
-            .collect();
-        format!("{report}── kubelet ──\n{}", tail(&errors.join("\n")))
+        let mut parts = vec![report.unwrap_or_else(|error| error.to_string())];
+        for Node { name, .. } in &self.nodes {
+            let log = fs::read_to_string(self.folder.join(name).join("kubelet.log"));
+            let log = log.unwrap_or_default();
+            let errors: Vec<_> = log.lines().filter(|line| !line.starts_with('I')).collect();
+            parts.push(format!("── {name} ──\n{}", tail(&errors.join("\n"))));
+        }
+        parts.join("\n")
     }
 
-    fn shell(&self, script: &str) -> Command {
+    pub fn shell(&self, script: &str) -> Command {
         let mut shell = Command::new("timeout");
         shell
             .arg(PATIENCE.as_secs().to_string())

@@ -22,9 +22,12 @@ spec:
         - name: kube-proxy
           image: localhost/workloads:lab
           imagePullPolicy: Never
-          command: [kube-proxy, --proxy-mode=nftables, --conntrack-max-per-core=0, --oom-score-adj=0]
+          command: [kube-proxy, "--config=/etc/kube-proxy/$(NODE_NAME)"]
           env:
+            - { name: NODE_NAME, valueFrom: { fieldRef: { fieldPath: spec.nodeName } } }
             - { name: KUBERNETES_SERVICE_HOST, value: api.lab.test }
             - { name: KUBERNETES_SERVICE_PORT, value: "6443" }
           securityContext: { privileged: true }
-          readinessProbe: { httpGet: { port: 10256, path: /healthz }, periodSeconds: 1 }
+          startupProbe: { httpGet: { port: 10256, path: /healthz }, periodSeconds: 1, failureThreshold: 300 }
+          volumeMounts: [{ name: config, mountPath: /etc/kube-proxy }]
+      volumes: [{ name: config, configMap: { name: kube-proxy } }]

@@ -1,8 +1,11 @@
-//! The commands of `docs/install.md` and `docs/moving.md`, on a node with a real kubelet and a whole control plane.
+//! The commands of `docs/install.md` and `docs/moving.md`, on nodes with real kubelets and a whole
+//! control plane.
 
+mod calico;
 mod cgroups;
 mod cluster;
 mod control_plane;
+mod images;
 mod journeys;
 #[path = "../packaging/manual.rs"]
 mod manual;
@@ -11,21 +14,24 @@ mod node;
 #[path = "../../xtask/src/oci.rs"]
 mod oci;
 mod plugin;
+mod teardown;
 mod traffic;
+mod workloads;
 
 use std::{env, process::ExitCode};
 
 use anyhow::{Result, anyhow};
 use libtest_mimic::{Arguments, Trial};
+use nix::sys::signal::{SigSet, Signal};
 
 use crate::{
-    cgroups::Version::{self, V1, V2},
     cluster::Cluster,
+    node::Kind::{self, CgroupV1, CgroupV2},
 };
 
 fn main() -> ExitCode {
     if env::args().nth(1).is_some_and(|role| role == "in-pod") {
-        return in_pod();
+        return lab::exit_code(in_pod());
     }
     let mut arguments = Arguments::from_args();
     arguments.test_threads = Some(1);
@@ -34,24 +40,35 @@ fn main() -> ExitCode {
     {
         return lab::exit_code(Err(error));
     }
+    let (two, three) = (&[CgroupV1; 2], &[CgroupV1; 3]);
     let trials = vec![
-        trial("install_upgrade_and_uninstall", V1, journeys::lifetime),
-        trial("a_node_moves_over_and_back", V1, moves::over_and_back),
+        trial("install_upgrade_and_uninstall", two, journeys::lifetime),
+        trial("lifetime_on_cgroup_v2", &[CgroupV2; 2], journeys::lifetime),
+        trial("nodes_move_over_and_back", three, moves::over_and_back),
         trial(
             "kube_proxy_serves_however_sluice_leaves",
-            V1,
+            three,
             moves::every_way_out,
         ),
-        trial("lifetime_on_cgroup_v2", V2, journeys::lifetime),
-        trial("the_plugin_asks_the_agent", V1, plugin::asks_the_agent),
+        trial(
+            "felix_keeps_its_dataplane",
+            two,
+            calico::felix_sees_no_change,
+        ),
+        trial(
+            "pods_come_and_go_as_fast",
+            two,
+            teardown::is_not_slowed_much,
+        ),
+        trial("the_plugin_asks_the_agents", two, plugin::asks_the_agents),
     ];
     libtest_mimic::run(&arguments, trials).exit_code()
 }
 
-fn trial(name: &str, cgroups: Version, journey: fn(&Cluster) -> Result<()>) -> Trial {
+fn trial(name: &str, nodes: &'static [Kind], journey: fn(&Cluster) -> Result<()>) -> Trial {
     let test = move || {
         println!();
-        let cluster = Cluster::start(cgroups)?;
+        let cluster = Cluster::start(nodes)?;
         journey(&cluster).map_err(|error| anyhow!("{error:#}\n{}", cluster.describe()))
     };
     let name = format!("kubelet::{name}");
@@ -62,11 +79,12 @@ fn trial(name: &str, cgroups: Version, journey: fn(&Cluster) -> Result<()>) -> T
 }
 
 /// A pod's sandbox runs this too, with no arguments of its own.
-fn in_pod() -> ExitCode {
+fn in_pod() -> Result<()> {
     if env::args().nth(2).is_some_and(|role| role == "as-a-server") {
-        return lab::exit_code(traffic::serve());
+        return traffic::serve();
     }
-    loop {
-        std::thread::park();
-    }
+    // A container's first process would ignore it.
+    let end = SigSet::from(Signal::SIGTERM);
+    end.thread_block()?;
+    Ok(end.wait().map(drop)?)
 }

@@ -1,29 +1,28 @@
-//! The move from kube-proxy and each way back, while a pod, the host and an outside client ask.
+//! The move from kube-proxy and each way back, while every node is asked from a pod, from its host
+//! and from outside. The manual's `$NODE` is the first node.
 
 use anyhow::{Context, Result, ensure};
-use lab::eventually;
+use lab::{Family, address::PODS};
+use serde_json::{Map, json};
 
 use crate::{
     cluster::Cluster,
-    journeys::{
-        AGENTS, HEALTH_CHECK_PORT, NODE_PORT, Workloads, is_clean, is_one_ready_pod, write_values,
-    },
+    journeys::{AGENTS, is_clean, write_values},
     manual::commands,
-    traffic::{Connection, under_load},
+    workloads::Workloads,
 };
 
-const KUBE_PROXY: &str =
-    "kubectl get pods --namespace=kube-system --no-headers --selector=app=kube-proxy";
+const KUBE_PROXIES: &str = "app=kube-proxy";
+const CLEANUPS: &str = "app.kubernetes.io/component=cleanup";
 const UPGRADE: &str = "helm upgrade sluice helm/sluice --namespace=kube-system --reuse-values";
 
-struct Move<'a> {
+pub struct Move<'a> {
     cluster: &'a Cluster,
-    workloads: Workloads<'a>,
-    canary: String,
+    pub workloads: Workloads<'a>,
 }
 
 pub fn over_and_back(cluster: &Cluster) -> Result<()> {
-    let journey = Move::prepare(cluster)?;
+    let journey = Move::prepare(cluster, &["iptables", "nftables", "iptables"])?;
     journey.step("the rehearsal", Move::rehearse)?;
     journey.step("preflight by kubectl debug", Move::debug_the_node)?;
     journey.step(
@@ -31,85 +30,113 @@ pub fn over_and_back(cluster: &Cluster) -> Result<()> {
         Move::move_to_a_bad_image,
     )?;
     journey.step("a move to an agent with no rights", Move::fail_to_move)?;
-    journey.step("the move", |it| {
+    journey.step("the canary", |it| {
         // This makes the binding again.
         cluster.run(UPGRADE)?;
-        it.move_over()
+        it.canary()?;
+        it.workloads.replace_backends()
     })?;
-    journey.step("the way back to a slow kube-proxy", Move::return_slowly)
+    journey.step("the other nodes", Move::finish)?;
+    journey.step(
+        "one node's way back to a slow kube-proxy",
+        Move::return_slowly,
+    )?;
+    journey.step("the manual's uninstall", Move::uninstall)
 }
 
 pub fn every_way_out(cluster: &Cluster) -> Result<()> {
-    let journey = Move::prepare(cluster)?;
-    journey.step("removing the label", |it| {
-        it.move_over()?;
-        cluster.run("kubectl label node $NODE proxy-")?;
-        it.await_kube_proxy()?;
-        it.replace_backends()
+    let journey = Move::prepare(cluster, &["nftables", "iptables", "nftables"])?;
+    journey.step("the move", Move::finish)?;
+    journey.step("removing two nodes' labels", |it| {
+        it.change("kubectl label nodes node-0 node-1 proxy-", &[2])?;
+        it.workloads.replace_backends()
     })?;
     journey.step("a bare uninstall", |it| {
-        let [finish] = commands("moving.md", "Finish")?;
-        cluster.run(&finish)?;
-        it.await_sluice()?;
-        cluster.run("helm uninstall sluice --namespace=kube-system")?;
-        it.await_kube_proxy()?;
-        it.replace_backends()
+        it.finish()?;
+        it.change("helm uninstall sluice --namespace=kube-system", &[])?;
+        it.workloads.replace_backends()
     })?;
     journey.step("the manual's uninstall", |it| {
-        cluster.run("helm install sluice helm/sluice -n kube-system --values=sluice.yaml")?;
-        it.await_sluice()?;
-        let [uninstall] = commands("install.md", "Uninstall")?;
-        cluster.run(&uninstall)?;
-        it.await_kube_proxy()?;
-        is_clean(cluster)
+        let install = "helm install sluice helm/sluice -n kube-system --values=sluice.yaml";
+        it.change(install, &cluster.every_node())?;
+        it.uninstall()
     })
 }
 
-fn pods_of(component: &str) -> String {
-    AGENTS.replace("=agent", &format!("={component}"))
-}
-
 impl<'a> Move<'a> {
-    fn prepare(cluster: &'a Cluster) -> Result<Self> {
-        cluster.apply(include_str!("kube-proxy.yaml"))?;
+    /// `modes` are kube-proxy's, one for each node.
+    pub fn prepare(cluster: &'a Cluster, modes: &[&str]) -> Result<Self> {
+        start_kube_proxy(cluster, modes)?;
         write_values(cluster)?;
         let [install] = commands("moving.md", "Prepare")?;
-        let [patch, canary] = commands("moving.md", "Canary")?;
+        let [patch, _] = commands("moving.md", "Canary")?;
         cluster.run(&install)?;
         cluster.run(&patch)?;
         let workloads = Workloads::start(cluster)?;
-        workloads.are_balanced()?;
-        Ok(Self {
-            cluster,
-            workloads,
-            canary,
-        })
+        Ok(Self { cluster, workloads })
     }
 
     /// No new connection may fail during `work`.
-    fn step(&self, name: &str, work: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
+    pub fn step(&self, name: &str, work: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
         println!("{name}");
-        let (workloads, host) = (&self.workloads, &self.cluster.node.network);
-        let ask = |connection: Result<Connection>| connection?.ask().map(drop);
-        let outcome = under_load(
-            [
-                ("a pod", &mut || workloads.request()),
-                ("the host", &mut || {
-                    ask(host.enter(|| Connection::open(workloads.web)))
-                }),
-                ("outside", &mut || {
-                    ask(workloads.dial_from_outside(NODE_PORT))
-                }),
-            ],
-            || work(self),
-        );
+        let outcome = self.workloads.polling(|| work(self));
         outcome.with_context(|| format!("in {name}"))
     }
 
-    /// Nor may an open one.
-    fn holding_a_connection(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        let mut held = self.workloads.client.connect(self.workloads.web)?;
-        under_load([("one connection", &mut || held.ask().map(drop))], work)
+    pub fn canary(&self) -> Result<()> {
+        let [_, canary] = commands("moving.md", "Canary")?;
+        self.change(&canary, &[0])
+    }
+
+    pub fn finish(&self) -> Result<()> {
+        let [finish] = commands("moving.md", "Finish")?;
+        self.change(&finish, &self.cluster.every_node())
+    }
+
+    /// Moves the first node back, which leaves Sluice on the nodes `moved`.
+    pub fn undo(&self, moved: &[usize]) -> Result<()> {
+        let [back] = commands("moving.md", "Undo")?;
+        self.workloads.holding(|| {
+            self.cluster.run(&back)?;
+            self.await_proxies(moved)?;
+            self.cluster.await_pods(CLEANUPS, &[0])
+        })
+    }
+
+    pub fn uninstall(&self) -> Result<()> {
+        let [uninstall] = commands("install.md", "Uninstall")?;
+        self.change(&uninstall, &[])?;
+        self.cluster.nodes.iter().try_for_each(is_clean)?;
+        self.workloads.replace_backends()
+    }
+
+    /// Runs a script that leaves Sluice on the nodes `moved`. No open connection may fail.
+    fn change(&self, script: &str, moved: &[usize]) -> Result<()> {
+        self.workloads.holding(|| {
+            self.cluster.run(script)?;
+            self.await_proxies(moved)
+        })
+    }
+
+    /// Waits until the nodes `moved` have Sluice alone, and all others kube-proxy alone.
+    fn await_proxies(&self, moved: &[usize]) -> Result<()> {
+        let (cluster, mut others) = (self.cluster, self.cluster.every_node());
+        others.retain(|node| !moved.contains(node));
+        cluster.await_pods(AGENTS, moved)?;
+        cluster.await_pods(KUBE_PROXIES, &others)?;
+        for &node in moved {
+            self.await_log(node, AGENTS, "removed kube-proxy's rules")?;
+        }
+        // kube-proxy tries that port only when it syncs, so it must find it free.
+        lab::eventually("the health-check NodePorts answer", || {
+            self.workloads.have_healthy_nodes()
+        })
+    }
+
+    fn await_log(&self, node: usize, selector: &str, text: &str) -> Result<()> {
+        let pod = self.cluster.pod_on(node, selector);
+        let logs = format!("kubectl logs {pod} --all-containers --ignore-errors 2>&1 || true");
+        self.cluster.await_output(&logs, |log| log.contains(text))
     }
 
     fn rehearse(&self) -> Result<()> {
@@ -117,11 +144,12 @@ impl<'a> Move<'a> {
         let cluster = self.cluster;
         cluster.run(&format!("{UPGRADE} --set rehearse.duration=5s"))?;
         cluster.run(&label)?;
-        cluster.await_output(&pods_of("rehearsal"), is_one_ready_pod)?;
+        cluster.run("kubectl label node node-1 proxy=rehearse")?;
+        cluster.await_pods("app.kubernetes.io/component=rehearsal", &[0, 1])?;
         let verdicts = cluster.run(&read)?;
         println!("{verdicts}");
         ensure!(verdicts.contains("/preflight]") && verdicts.contains("/shadow]"));
-        is_clean(cluster)
+        cluster.nodes.iter().try_for_each(is_clean)
     }
 
     fn debug_the_node(&self) -> Result<()> {
@@ -139,7 +167,7 @@ impl<'a> Move<'a> {
             .run(&format!("kubectl logs {pod}; kubectl delete {pod}"))?;
         println!("{report}");
         ensure!(report.contains("programs") && !report.contains("FAILURE"));
-        is_clean(self.cluster)
+        is_clean(&self.cluster.nodes[0])
     }
 
     fn move_to_a_bad_image(&self) -> Result<()> {
@@ -148,41 +176,33 @@ impl<'a> Move<'a> {
             "{UPGRADE} --set image.tag=missing
              kubectl label node $NODE --overwrite proxy=sluice"
         ))?;
-        cluster.await_output(AGENTS, |pods| pods.contains("Image"))?;
-        self.replace_backends()?;
-        ensure!(is_one_ready_pod(&cluster.run(KUBE_PROXY)?));
+        let agent = format!("kubectl get pod {}", cluster.pod_on(0, AGENTS));
+        cluster.await_output(&agent, |table| table.contains("Image"))?;
+        self.kube_proxy_goes_on()?;
         cluster.run(
             "kubectl label node $NODE proxy-
              helm rollback sluice --namespace=kube-system",
         )?;
-        cluster.await_output(AGENTS, str::is_empty)
+        cluster.await_pods(AGENTS, &[])
     }
 
     fn fail_to_move(&self) -> Result<()> {
-        let cluster = self.cluster;
-        cluster.run(
+        self.cluster.run(
             "kubectl delete clusterrolebinding/sluice
              kubectl label node $NODE --overwrite proxy=sluice",
         )?;
-        cluster.await_output(
-            "kubectl logs daemonset/sluice --namespace=kube-system 2>&1 || true",
-            |log| log.contains("forbidden"),
-        )?;
-        self.replace_backends()?;
-        ensure!(is_one_ready_pod(&cluster.run(KUBE_PROXY)?));
-        Ok(())
+        self.await_log(0, AGENTS, "forbidden")?;
+        self.kube_proxy_goes_on()
     }
 
-    fn move_over(&self) -> Result<()> {
-        self.holding_a_connection(|| {
-            self.cluster.run(&self.canary)?;
-            self.await_sluice()
-        })
+    fn kube_proxy_goes_on(&self) -> Result<()> {
+        self.workloads.replace_backends()?;
+        (self.cluster).await_pods(KUBE_PROXIES, &self.cluster.every_node())
     }
 
     fn return_slowly(&self) -> Result<()> {
         let [back] = commands("moving.md", "Undo")?;
-        let cluster = self.cluster;
+        let (cluster, others) = (self.cluster, &self.cluster.every_node()[1..]);
         let set_image = |tag| {
             cluster.run(&format!(
                 "kubectl set image daemonset/kube-proxy --namespace=kube-system \
@@ -190,52 +210,41 @@ impl<'a> Move<'a> {
             ))
         };
         set_image("missing")?;
-        self.holding_a_connection(|| {
+        self.workloads.holding(|| {
             cluster.run(&back)?;
-            cluster.await_output(AGENTS, str::is_empty)?;
-            cluster.await_output(
-                "kubectl logs daemonset/sluice-cleanup -n kube-system -c cleanup 2>&1 || true",
-                |log| log.contains("waiting for kube-proxy"),
-            )
+            cluster.await_pods(AGENTS, others)?;
+            self.await_log(0, CLEANUPS, "waiting for kube-proxy")
         })?;
-        self.replace_backends()?;
-        self.holding_a_connection(|| {
+        self.workloads.replace_backends()?;
+        self.workloads.holding(|| {
             set_image("lab")?;
-            self.await_kube_proxy()?;
-            cluster.await_output(&pods_of("cleanup"), is_one_ready_pod)
+            self.await_proxies(others)?;
+            cluster.await_pods(CLEANUPS, &[0])
         })?;
-        is_clean(cluster)?;
-        self.workloads.are_balanced()
+        is_clean(&cluster.nodes[0])?;
+        self.workloads.replace_backends()
     }
+}
 
-    fn await_sluice(&self) -> Result<()> {
-        self.cluster.await_output(AGENTS, is_one_ready_pod)?;
-        self.cluster.await_output(KUBE_PROXY, str::is_empty)?;
-        self.cluster.await_output(
-            "kubectl logs daemonset/sluice --namespace=kube-system",
-            |log| log.contains("removed kube-proxy's rules"),
-        )?;
-        self.await_health_check_port()
-    }
-
-    fn await_kube_proxy(&self) -> Result<()> {
-        self.cluster.await_output(AGENTS, str::is_empty)?;
-        self.cluster.await_output(KUBE_PROXY, is_one_ready_pod)?;
-        self.await_health_check_port()
-    }
-
-    /// kube-proxy tries that port only when it syncs, so it must find it free.
-    fn await_health_check_port(&self) -> Result<()> {
-        eventually("the health-check NodePort answers", || {
-            self.workloads
-                .dial_from_outside(HEALTH_CHECK_PORT)?
-                .expect_healthy()
-        })
-    }
-
-    /// Only a proxy that is at work can follow that.
-    fn replace_backends(&self) -> Result<()> {
-        self.cluster.run("kubectl rollout restart deployment/web")?;
-        self.workloads.are_balanced()
-    }
+fn start_kube_proxy(cluster: &Cluster, modes: &[&str]) -> Result<()> {
+    let files = cluster.nodes.iter().zip(modes).map(|(node, mode)| {
+        let config = json!({
+            "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
+            "kind": "KubeProxyConfiguration",
+            "mode": mode,
+            "clusterCIDR": PODS.get(Family::V4).to_string(),
+            // These two keep it from changing the machine.
+            "conntrack": { "maxPerCore": 0 },
+            "oomScoreAdj": 0,
+        });
+        (node.name.clone(), config.to_string().into())
+    });
+    let config_map = json!({
+        "apiVersion": "v1",
+        "kind": "ConfigMap",
+        "metadata": { "name": "kube-proxy", "namespace": "kube-system" },
+        "data": files.collect::<Map<_, _>>(),
+    });
+    cluster.apply(&config_map.to_string())?;
+    cluster.apply(include_str!("kube-proxy.yaml"))
 }

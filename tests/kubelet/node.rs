@@ -1,8 +1,9 @@
-//! A node with a real kubelet, containerd and the bridge plugin, in namespaces.
+//! A node with a real kubelet, containerd and the bridge plugin, in namespaces. The lab's own
+//! network namespace routes between the nodes.
 
 use std::{
-    env, fs,
-    os::unix::fs::symlink,
+    fs,
+    net::IpAddr,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -11,44 +12,48 @@ use anyhow::{Result, ensure};
 use lab::{
     Daemon, Family, Machine,
     address::{self, API_SERVER, pod_subnet},
-    output_of, tool,
+    output_of,
 };
 use serde_json::json;
 
-use crate::{
-    cgroups::{Cgroups, Version},
-    manual,
-    oci::Image,
-};
+use crate::cgroups::Cgroups;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    CgroupV1,
+    /// With no controllers, which the machine's own hierarchies hold.
+    CgroupV2,
+}
 
 pub struct Node {
+    pub name: String,
+    pub address: IpAddr,
     // The processes must end before their cgroups can go.
-    init: Daemon,
+    pub init: Daemon,
     _cgroups: Cgroups,
     /// The node's network namespace.
     pub network: Machine,
 }
 
 impl Node {
-    /// `folder` is new, and beside the `kubeconfig`.
-    pub fn start(folder: &Path, version: Version) -> Result<Self> {
+    /// `cluster` is the folder of the `kubeconfig` and the images.
+    pub fn start(cluster: &Path, index: u8, kind: Kind) -> Result<Self> {
         let runtime = Path::new(env!("LAB_TOOLS")).with_file_name("containerd");
         ensure!(
             runtime.exists(),
             "containerd is missing: `cargo xtask test --long` installs it"
         );
-        fs::create_dir_all(folder.join("cni"))?;
-        write_configuration(folder, &runtime, version)?;
-        write_workloads_image(folder)?;
-        let sluice = manual::released("sluice-VERSION-ARCH.oci.tar")?;
-        symlink(sluice, folder.join("sluice.tar"))?;
+        let (name, addresses) = (address::node_name(index), address::of_node(index));
+        let (folder, address) = (cluster.join(&name), addresses.get(Family::V4));
+        let pods = pod_subnet(index).get(Family::V4).to_string();
+        write_configuration(&folder, &runtime, &pods, kind)?;
 
-        let network = Machine::new("node-0", address::of_node(0))?;
-        let address = network.address(Family::V4);
+        let (cgroups, network) = (Cgroups::new()?, Machine::new(&name, addresses)?);
+        let netns = network.netns();
         let link = format!(
-            "link add node up type veth peer name eth0 netns {}
-             route add {address} dev node",
-            network.netns()
+            "link add {name} up type veth peer name eth0 netns {netns}
+             route add {address} dev {name}
+             route add {pods} via {address}"
         );
         output_of(Command::new("ip").args(["-batch", "-"]), &link)?;
         network.ip(&format!(
@@ -58,26 +63,21 @@ impl Node {
         ))?;
         network.sysctl(&[("net/ipv4/ip_forward", "1")])?;
 
-        let cgroups = Cgroups::new()?;
         let mut init = Command::new("sh");
-        init.args(["-ec", &format!("{}exec \"$@\"", cgroups.join()), "join"])
-            .args(["nsenter", &format!("--net={}", network.netns()), "unshare"])
-            .args(["--mount", "--uts", "--ipc", "--pid", "--cgroup", "--fork"])
-            .args(["--mount-proc", "--kill-child", "--propagation=private"])
-            .args(["sh", "node.sh"])
-            .arg(runtime)
-            .arg(address.to_string())
-            .arg(format!("{version:?}"))
-            .current_dir(folder);
+        init.current_dir(&folder).arg("-ec").arg(format!(
+            "{}exec nsenter --net={netns} unshare --mount --uts --ipc --pid --cgroup --fork \
+             --mount-proc --kill-child --propagation=private \
+             sh node.sh '{}' {name} {address} {kind:?}",
+            cgroups.join(),
+            runtime.display()
+        ));
         Ok(Self {
             init: Daemon::spawn(&mut init, &folder.join("kubelet.log"))?,
+            name,
+            address,
             _cgroups: cgroups,
             network,
         })
-    }
-
-    pub fn await_ready(&mut self, check: impl FnMut() -> Result<()>) -> Result<()> {
-        self.init.await_ready("the node", check)
     }
 
     /// Where the lab sees a file of the node's.
@@ -93,8 +93,9 @@ impl Drop for Node {
     }
 }
 
-fn write_configuration(folder: &Path, runtime: &Path, version: Version) -> Result<()> {
-    let lacks_controllers = version == Version::V2;
+fn write_configuration(folder: &Path, runtime: &Path, pods: &str, kind: Kind) -> Result<()> {
+    fs::create_dir_all(folder.join("cni"))?;
+    let lacks_controllers = kind == Kind::CgroupV2;
     let containerd = format!(
         r#"version = 2
         disabled_plugins = ["io.containerd.internal.v1.opt"]
@@ -112,7 +113,7 @@ fn write_configuration(folder: &Path, runtime: &Path, version: Version) -> Resul
         "bridge": "cni0",
         "isDefaultGateway": true,
         "hairpinMode": true,
-        "ipam": { "type": "host-local", "subnet": pod_subnet(0).get(Family::V4).to_string() },
+        "ipam": { "type": "host-local", "subnet": pods },
     }] });
     let kubelet = json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
@@ -144,38 +145,4 @@ fn write_configuration(folder: &Path, runtime: &Path, version: Version) -> Resul
         fs::write(folder.join(name), content)?;
     }
     Ok(())
-}
-
-/// One image for every pod but Sluice's. This program is its entry point.
-fn write_workloads_image(folder: &Path) -> Result<()> {
-    let root = folder.join("workloads");
-    let copy = |from: &Path, to: &str| -> Result<()> {
-        let to = root.join(to.trim_start_matches('/'));
-        fs::create_dir_all(to.parent().unwrap_or(&root))?;
-        Ok(fs::copy(from, to).map(drop)?)
-    };
-    let mut programs = vec![("workload", env::current_exe()?)];
-    for name in ["coredns", "kube-proxy", "nft"] {
-        programs.push((name, tool(name)?));
-    }
-    for (name, program) in programs {
-        copy(&program, &format!("/usr/local/bin/{name}"))?;
-        // This fails for a static program, and then names nothing.
-        let libraries = String::from_utf8(Command::new("ldd").arg(program).output()?.stdout)?;
-        for library in libraries
-            .split_whitespace()
-            .filter(|word| word.starts_with('/'))
-        {
-            copy(Path::new(library), library)?;
-        }
-    }
-    let image = Image {
-        repository: "localhost/workloads",
-        tag: "lab",
-        architecture: manual::architecture(),
-        entrypoint: &["workload", "in-pod"],
-        root: &root,
-    };
-    image.write(&folder.join("workloads.tar"))?;
-    Ok(fs::remove_dir_all(root)?)
 }

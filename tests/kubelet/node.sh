@@ -1,15 +1,15 @@
 #!/bin/sh
-# PID 1 of a node, in namespaces of its own and in the folder that holds its configuration.
-# Every mount here is private to the node. $1 is where containerd is unpacked, $2 its address,
-# and $3 its version of cgroups.
+# PID 1 of a node, in namespaces of its own and in the folder of its configuration.
+# Every mount here is private to the node. $1 is where containerd is unpacked, and the rest are
+# the node's name, address and kind.
 set -eu
 PATH=$1/usr/bin:$1/usr/sbin:$PATH
-echo node-0 >/proc/sys/kernel/hostname
+echo "$2" >/proc/sys/kernel/hostname
 
 # The cgroup namespace makes the lab's cgroup the root. The BPF filesystem is left to the chart.
 umount --recursive /sys
 mount -t sysfs sysfs /sys
-if [ "$3" = V2 ]; then
+if [ "$4" = CgroupV2 ]; then
     mount -t cgroup2 cgroup2 /sys/fs/cgroup
 else
     mount -t tmpfs tmpfs /sys/fs/cgroup
@@ -38,8 +38,8 @@ mount --make-rshared /
 
 containerd --config containerd.toml >containerd.log 2>&1 &
 until [ -S /run/containerd/containerd.sock ]; do sleep 0.1; done
-for image in ./*.tar; do
+for image in ../sluice.tar ../workloads.tar; do
     ctr --namespace k8s.io images import "$image"
 done
-kubelet --config kubelet.json --kubeconfig ../kubeconfig --node-ip "$2" &
+kubelet --config kubelet.json --kubeconfig ../kubeconfig --node-ip "$3" &
 wait "$!"

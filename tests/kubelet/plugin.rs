@@ -1,11 +1,11 @@
-//! `kubectl sluice`, through a real kubelet into the chart's own pod.
+//! `kubectl sluice`, through real kubelets into the chart's own pods.
 
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
 use crate::{cluster::Cluster, journeys::write_values, manual::commands};
 
-pub fn asks_the_agent(cluster: &Cluster) -> Result<()> {
+pub fn asks_the_agents(cluster: &Cluster) -> Result<()> {
     write_values(cluster)?;
     let [install] = commands("install.md", "Install")?;
     cluster.run(&install)?;
@@ -16,14 +16,16 @@ pub fn asks_the_agent(cluster: &Cluster) -> Result<()> {
     let plugin = |args: &str| cluster.run(&format!("PATH=$PWD:$PATH kubectl sluice {args}"));
 
     let report: Value = serde_json::from_str(&plugin("status --output=json")?)?;
-    let row = &report["nodes"][0];
-    ensure!(
-        row["node"] == "node-0" && row["version"].is_string() && row["drift"] == 0,
-        "{report}"
-    );
+    for (index, node) in cluster.nodes.iter().enumerate() {
+        let row = &report["nodes"][index];
+        ensure!(
+            row["node"] == *node.name && row["version"].is_string() && row["drift"] == 0,
+            "{report}"
+        );
+    }
     let service = plugin("service kubernetes")?;
     ensure!(
-        service.contains("on node-0, as the API server has it"),
+        service.contains("on node-0, node-1, as the API server has it"),
         "{service}"
     );
 

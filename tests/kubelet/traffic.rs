@@ -1,85 +1,111 @@
-//! The web pods' server, and the clients that must never see a failure.
+//! The pods' server, and the clients that must never see a failure.
 
 use std::{
-    fs::{self, File},
     io::{BufRead, BufReader, Read, Write},
-    net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket},
+    net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket},
     sync::atomic::{AtomicBool, Ordering},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
-use nix::sched::{CloneFlags, setns};
+use anyhow::{Context, Result, anyhow, ensure};
 
+pub const SERVER_PORT: u16 = 9376;
+pub const DNS_PORT: u16 = 53;
 const PATIENCE: Duration = Duration::from_secs(5);
-const PAUSE: Duration = Duration::from_millis(10);
 
-/// Answers each line with the pod's address.
+/// Answers each empty line with the pod's address. After a line with an address, it asks there
+/// instead, and passes the answers on. So the test can be a client in any pod.
 pub fn serve() -> Result<()> {
-    for stream in TcpListener::bind("0.0.0.0:8080")?.incoming().flatten() {
-        thread::spawn(move || -> Result<()> {
-            let answer = format!("{}\n", stream.local_addr()?.ip());
-            for line in BufReader::new(&stream).lines() {
-                line?;
-                (&stream).write_all(answer.as_bytes())?;
-            }
-            Ok(())
-        });
+    for stream in TcpListener::bind((Ipv4Addr::UNSPECIFIED, SERVER_PORT))?
+        .incoming()
+        .flatten()
+    {
+        thread::spawn(move || answer(&stream).or_else(|error| writeln!(&stream, "{error:#}")));
     }
     Ok(())
 }
 
-/// The network namespace of the pod named `client`.
-pub struct ClientPod(File);
+fn answer(mut stream: &TcpStream) -> Result<()> {
+    let own = stream.local_addr()?.ip();
+    let mut ask: Box<dyn FnMut() -> Result<IpAddr>> = Box::new(move || Ok(own));
+    for line in BufReader::new(stream).lines() {
+        match line?.parse::<SocketAddr>() {
+            Ok(to) if to.port() == DNS_PORT => {
+                let resolver = Resolver::open(to)?;
+                ask = Box::new(move || resolver.ask());
+            }
+            Ok(to) => {
+                let mut connection = Connection::open(to)?;
+                ask = Box::new(move || connection.ask());
+            }
+            Err(_) => stream.write_all(format!("{}\n", ask()?).as_bytes())?,
+        }
+    }
+    Ok(())
+}
 
-impl ClientPod {
-    pub fn find() -> Result<Self> {
-        let mut processes = fs::read_dir("/proc")?.flatten().map(|entry| entry.path());
-        let client = processes.find(|process| {
-            fs::read(process.join("cmdline")).is_ok_and(|line| line.ends_with(b"as-the-client\0"))
-        });
-        let namespace = client.context("the client is not running")?.join("ns/net");
-        Ok(Self(File::open(namespace)?))
+/// Somebody who dials one frontend.
+#[derive(Clone)]
+pub struct Client {
+    pub name: String,
+    /// The server that dials for the test, unless the client is outside.
+    pub pod: Option<IpAddr>,
+    pub frontend: SocketAddr,
+}
+
+impl Client {
+    pub fn connect(&self) -> Result<Connection> {
+        let Some(pod) = self.pod else {
+            return Connection::open(self.frontend);
+        };
+        let mut connection = Connection::open((pod, SERVER_PORT).into())?;
+        connection.send(&format!("{}\n", self.frontend))?;
+        Ok(connection)
     }
 
-    pub fn connect(&self, to: SocketAddr) -> Result<Connection> {
-        self.enter(|| Connection::open(to))
+    pub fn ask(&self) -> Result<IpAddr> {
+        self.connect()?.ask()
     }
 
-    pub fn resolver(&self, server: IpAddr) -> Result<Resolver> {
-        let socket = self.enter(|| Ok(UdpSocket::bind("0.0.0.0:0")?))?;
-        socket.connect((server, 53))?;
-        socket.set_read_timeout(Some(PATIENCE))?;
-        Ok(Resolver(socket))
+    /// Opens a connection for each request.
+    pub fn poller(&self) -> Poller<'_> {
+        (self.name.clone(), Box::new(|| self.ask().map(drop)))
     }
 
-    fn enter<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-        let there = || setns(&self.0, CloneFlags::CLONE_NEWNET).map(|()| work())?;
-        thread::scope(|scope| scope.spawn(there).join()).expect("clients never panic")
+    /// Keeps one connection for all requests.
+    pub fn holder(&self) -> Result<Poller<'static>> {
+        let (name, mut held) = (format!("one flow of {}", self.name), self.connect()?);
+        Ok((name, Box::new(move || held.ask().map(drop))))
     }
 }
 
 pub struct Connection(BufReader<TcpStream>);
 
 impl Connection {
-    pub fn open(to: SocketAddr) -> Result<Self> {
-        let stream = TcpStream::connect_timeout(&to, PATIENCE)?;
+    fn open(to: SocketAddr) -> Result<Self> {
+        let stream = TcpStream::connect_timeout(&to, PATIENCE);
+        let stream = stream.with_context(|| format!("dialling {to}"))?;
         stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_nodelay(true)?;
         Ok(Self(BufReader::new(stream)))
+    }
+
+    fn send(&mut self, text: &str) -> Result<()> {
+        Ok(self.0.get_mut().write_all(text.as_bytes())?)
     }
 
     /// The address of the pod at the other end.
     pub fn ask(&mut self) -> Result<IpAddr> {
-        self.0.get_mut().write_all(b"\n")?;
+        self.send("\n")?;
         let mut answer = String::new();
         self.0.read_line(&mut answer)?;
-        answer.trim().parse().context("the connection was closed")
+        (answer.trim().parse()).map_err(|_| anyhow!("the connection ended with {answer:?}"))
     }
 
     /// Asks as a load balancer asks a health-check NodePort.
     pub fn expect_healthy(mut self) -> Result<()> {
-        self.0.get_mut().write_all(b"GET / HTTP/1.0\r\n\r\n")?;
+        self.send("GET / HTTP/1.0\r\n\r\n")?;
         let mut answer = String::new();
         self.0.read_to_string(&mut answer)?;
         ensure!(answer.split(' ').nth(1) == Some("200"), "{answer:?}");
@@ -88,11 +114,18 @@ impl Connection {
 }
 
 /// A DNS client that keeps its source port, and never asks twice.
-pub struct Resolver(UdpSocket);
+struct Resolver(UdpSocket);
 
 impl Resolver {
+    fn open(server: SocketAddr) -> Result<Self> {
+        let socket = UdpSocket::bind("0.0.0.0:0")?;
+        socket.connect(server)?;
+        socket.set_read_timeout(Some(PATIENCE))?;
+        Ok(Self(socket))
+    }
+
     /// The address of the pod that answers.
-    pub fn ask(&self) -> Result<IpAddr> {
+    fn ask(&self) -> Result<IpAddr> {
         // One question: the A record of `who`.
         self.0
             .send(b"\0\x01\0\0\0\x01\0\0\0\0\0\0\x03who\0\0\x01\0\x01")?;
@@ -105,35 +138,56 @@ impl Resolver {
     }
 }
 
-pub type Client<'a> = (&'static str, &'a mut (dyn FnMut() -> Result<()> + Send));
+pub type Poller<'a> = (String, Box<dyn FnMut() -> Result<()> + Send + 'a>);
 
-/// Has each client ask again and again, from before `work` until after it. None may fail once.
-pub fn under_load<const N: usize>(
-    mut clients: [Client<'_>; N],
+/// Has each poller ask again and again, from before `work` until after it. None may fail once.
+pub fn under_load<'a>(
+    pollers: impl IntoIterator<Item = Poller<'a>>,
+    pause: Duration,
     work: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
-    for (name, ask) in &mut clients {
+    let mut pollers = Vec::from_iter(pollers);
+    for (name, ask) in &mut pollers {
         ask().with_context(|| format!("{name}, beforehand"))?;
     }
-    let is_over = &AtomicBool::new(false);
-    thread::scope(|scope| {
-        let threads = clients.map(|(name, ask)| {
-            scope.spawn(move || {
-                for request in 1.. {
-                    let is_last = is_over.load(Ordering::SeqCst);
-                    ask().with_context(|| format!("{name}, request {request}"))?;
-                    if is_last {
-                        println!("  {name}: {request} requests, none failed");
-                        break;
-                    }
-                    thread::sleep(PAUSE);
-                }
-                Ok(())
-            })
-        });
+    let (start, is_over) = (Instant::now(), &AtomicBool::new(false));
+    let poll = move |(name, mut ask): Poller<'a>| {
+        let mut times = Vec::new();
+        loop {
+            let (asked, is_last) = (Instant::now(), is_over.load(Ordering::SeqCst));
+            ask().with_context(|| format!("{name}, after {:.1?}", asked - start))?;
+            times.push((asked.elapsed(), asked - start));
+            if is_last {
+                return anyhow::Ok((name, times));
+            }
+            thread::sleep(pause);
+        }
+    };
+    let (outcome, ends) = thread::scope(|scope| {
+        let threads: Vec<_> = pollers
+            .into_iter()
+            .map(|it| scope.spawn(move || poll(it)))
+            .collect();
         let outcome = work();
         is_over.store(true, Ordering::SeqCst);
-        let mut ends = threads.into_iter();
-        outcome.and(ends.try_for_each(|thread| thread.join().expect("clients never panic")))
-    })
+        let ends = threads
+            .into_iter()
+            .map(|it| it.join().expect("pollers never panic"));
+        (outcome, ends.collect::<Vec<_>>())
+    });
+    let errors = outcome.as_ref().err().into_iter();
+    let errors = errors.chain(ends.iter().filter_map(|end| end.as_ref().err()));
+    let errors: Vec<_> = errors.map(|error| format!("{error:#}")).collect();
+    ensure!(errors.is_empty(), errors.join("\n"));
+    let requests = ends
+        .iter()
+        .flatten()
+        .flat_map(|(name, times)| times.iter().map(move |it| (it, name)));
+    let ((took, after), name) = requests.clone().max().context("nobody asked")?;
+    println!(
+        "  {} requests in {:.0?}, and none failed. The slowest took {took:.1?}: {name}, after {after:.0?}",
+        requests.count(),
+        start.elapsed(),
+    );
+    Ok(())
 }

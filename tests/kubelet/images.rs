@@ -1,0 +1,51 @@
+//! The two images that every node imports.
+
+use std::{env, fs, os::unix::fs::symlink, path::Path, process::Command};
+
+use anyhow::Result;
+use lab::tool;
+
+use crate::{manual, oci::Image};
+
+/// What `iptables` reads as it runs.
+const IPTABLES_FILES: [&str; 2] = ["/usr/lib/x86_64-linux-gnu/xtables", "/etc/protocols"];
+const PROGRAMS: &str = "coredns iptables iptables-restore iptables-save kube-proxy nft";
+
+/// Leaves `sluice.tar` and `workloads.tar` in `folder`. This program is the latter's entry point.
+pub fn write(folder: &Path) -> Result<()> {
+    let sluice = manual::released("sluice-VERSION-ARCH.oci.tar")?;
+    symlink(sluice, folder.join("sluice.tar"))?;
+
+    let root = folder.join("workloads");
+    let bin = root.join("usr/local/bin");
+    fs::create_dir_all(&bin)?;
+    let mut programs = vec![("workload", env::current_exe()?)];
+    for name in PROGRAMS.split(' ') {
+        programs.push((name, tool(name)?));
+    }
+    // This extension needs a library that no program does.
+    let mut ldd = Command::new("ldd");
+    ldd.arg(Path::new(IPTABLES_FILES[0]).join("libxt_statistic.so"));
+    for (name, program) in programs {
+        fs::copy(&program, bin.join(name))?;
+        ldd.arg(program);
+    }
+    // It fails for a static program, and names the others' libraries all the same.
+    let listing = String::from_utf8(ldd.output()?.stdout)?;
+    let mut files: Vec<_> = listing.split_whitespace().chain(IPTABLES_FILES).collect();
+    files.retain(|word| word.starts_with('/') && !word.ends_with(':'));
+    files.sort_unstable();
+    files.dedup();
+    let mut copy = Command::new("cp");
+    copy.args(["--recursive", "--dereference", "--parents"]);
+    lab::output_of(copy.args(files).arg(&root), "")?;
+    let image = Image {
+        repository: "localhost/workloads",
+        tag: "lab",
+        architecture: manual::architecture(),
+        entrypoint: &["workload", "in-pod"],
+        root: &root,
+    };
+    image.write(&folder.join("workloads.tar"))?;
+    Ok(fs::remove_dir_all(root)?)
+}
