@@ -2,10 +2,10 @@
 //!
 //! The submodules keep the programs' other state about flows.
 
-pub mod bystanders;
 pub mod filter;
 pub mod fragments;
 pub mod hops;
+pub mod non_service;
 pub mod reverse;
 pub mod tickets;
 pub mod verdicts;

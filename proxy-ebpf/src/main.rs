@@ -47,7 +47,7 @@ use crate::{
     actions::exit::{self, NEXT},
     bpf::maps::{IN_USE, count},
     context::Context,
-    flows::{bystanders, fragments},
+    flows::{fragments, non_service},
     packet::{
         frame::Frame as _,
         headers::{Ethernet, Header as _},
@@ -109,7 +109,7 @@ fn on_ingress(skb: Skb, link_header: u16) -> i32 {
         return TC_ACT_SHOT;
     }
     // A copy that one of the programs has made must not get lost in the stack.
-    let is_copy = tag == Tag::PROBE || tag == Tag::RECEIPT;
+    let is_copy = tag == Tag::PROBE || tag == Tag::STATE_UPDATE;
     let Some(cx) = Context::take() else {
         return if is_copy {
             TC_ACT_SHOT
@@ -176,13 +176,13 @@ fn without_context() -> i32 {
     TC_ACT_SHOT
 }
 
-/// Fills the context. Fails for what is not IP, and if it `skips_bystanders`, for a packet that is
+/// Fills the context. Fails for what is not IP, and if it `skips_non_service`, for a packet that is
 /// known to be no Service's.
 #[inline(always)]
-fn read(skb: Skb, cx: &mut Context, offset: u16, skips_bystanders: bool) -> Option<()> {
+fn read(skb: Skb, cx: &mut Context, offset: u16, skips_non_service: bool) -> Option<()> {
     if let Some(tuple) = parse::usual_tuple(skb, skb.ethertype(), offset) {
         cx.packet.set_tuple(tuple);
-        if skips_bystanders && bystanders::has(&cx.packet.tuple) {
+        if skips_non_service && non_service::has(&cx.packet.tuple) {
             return None;
         }
         if parse::usual(skb, skb.ethertype(), offset, &mut cx.packet).is_some() {

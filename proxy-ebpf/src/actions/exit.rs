@@ -100,7 +100,7 @@ pub fn from_either_hook(skb: Skb, cx: &mut Context, exit: Exit) -> i32 {
         Exit::EncapsulatedByHop | Exit::EncapsulatedToNeighbour => {
             match encapsulate(skb, cx, exit == Exit::EncapsulatedByHop) {
                 TC_ACT_SHOT => stop(skb, cx, Counter::RewriteFailed),
-                verdict if cx.dsr.is_receipt != 0 => verdict,
+                verdict if cx.dsr.is_update != 0 => verdict,
                 verdict => {
                     observe::served(cx, Counter::Relayed);
                     verdict
@@ -115,9 +115,9 @@ global!(
         let ip = &cx.packet.ip;
         let verdict = skb
             .make_room_for_tunnel(encap::length(ip), ip.is_v4)
-            // A receipt that is copied from what a veth brought still counts as encapsulated, and
+            // A state update that is copied from what a veth brought still counts as encapsulated, and
             // the kernel will not do that twice. It is never segmented, so plain room will do.
-            .or_else(|| (cx.dsr.is_receipt != 0).then(|| skb.insert_room(encap::length(ip)))?)
+            .or_else(|| (cx.dsr.is_update != 0).then(|| skb.insert_room(encap::length(ip)))?)
             .and_then(|()| encap::write(skb, ip, &cx.translated, || cx.dsr))
             .and_then(|()| send(skb, cx, is_resolved));
         verdict.unwrap_or(TC_ACT_SHOT)

@@ -27,7 +27,7 @@ pub struct DsrHeader {
     magic: [u8; 2],
     version: u8,
     /// Not 0 on the copy that the backend's node sends back, to tell how the connection stands.
-    pub is_receipt: u8,
+    pub is_update: u8,
     /// What the sender knows the client and the backend to have sent.
     pub sent: [Sent; 2],
     backend_port: Be16,
@@ -40,7 +40,7 @@ impl DsrHeader {
         Self {
             magic: MAGIC,
             version: VERSION,
-            is_receipt: (flow.role == Role::UNWRAPPED).into(),
+            is_update: (flow.role == Role::UNWRAPPED).into(),
             sent: flow.sent(),
             backend_port: Be16::new(flow.backend_port),
             backend: *cast_ref(&flow.backend),

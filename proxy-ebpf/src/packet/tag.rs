@@ -14,8 +14,8 @@ impl Tag {
     pub const LOOPING: Self = Self(0x7ffd);
     /// A copy on its way to the ingress program, which is to show it to netfilter.
     pub const PROBE: Self = Self(0x7ffe);
-    /// A copy on its way there, which is to become a receipt for the flow's first node.
-    pub const RECEIPT: Self = Self(0x7fff);
+    /// A copy on its way there, which is to become a state update for the flow's first node.
+    pub const STATE_UPDATE: Self = Self(0x7fff);
 
     const TICKET: u32 = 0x8000;
     const OF_PROBE: u32 = 0x4000;

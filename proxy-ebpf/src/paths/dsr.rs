@@ -6,8 +6,7 @@
 //! `--fast-path=all`, the first node's ingress program opens the flow by itself.
 //!
 //! The first node never sees the backend's side. So each DSR header carries the connection's state
-//! as that node knows it. Where that is out of date, the backend's node sends a state update, which
-//! the code calls a *receipt*.
+//! as that node knows it. Where that is out of date, the backend's node sends a state update.
 
 use proxy_common::{
     balance::Algorithm,
@@ -299,8 +298,8 @@ global!(
             return Err(BAD);
         }
         cx.key = cx.packet.tuple;
-        if cx.dsr.is_receipt != 0 {
-            take_receipt(cx);
+        if cx.dsr.is_update != 0 {
+            take_state_update(cx);
             return Err(Exit::Spent);
         }
         cx.was_encapsulated = true;
@@ -333,12 +332,12 @@ global!(
             flow.forward.hop.is_ready = 0;
         }
         flows::observe_packet(cx, flow, Direction::Forward);
-        // If a receipt is lost, the next packet brings another.
+        // If a state update is lost, the next packet brings another.
         let as_sender_thinks = Phase::of(cx.dsr.sent, cx.key.protocol);
         let is_small =
             !cx.packet.segment.opens() && skb.segment_size() == 0 && cx.packet.is_plain();
         if is_small && flow.phase(cx.key.protocol) != as_sender_thinks {
-            skb.receive_copy(Tag::RECEIPT);
+            skb.receive_copy(Tag::STATE_UPDATE);
         }
         flows::settle(cx, flow);
         Ok(())
@@ -364,7 +363,7 @@ global!(
         if !cx.packet.can_open() {
             cx.draft.set_sent(cx.dsr.sent);
         }
-        // Conntrack has the flow, so with no room only its receipts are at stake.
+        // Conntrack has the flow, so with no room only its state updates are at stake.
         if !flows::file(cx) {
             cx.draft.mode.remove(Mode::KEPT);
             flows::file(cx);
@@ -375,7 +374,7 @@ global!(
 
 global!(
     /// For a copy of one of an unwrapped flow's packets, of either direction.
-    pub fn send_receipt(skb: Skb, cx: &mut Context) -> Exit {
+    pub fn send_state_update(skb: Skb, cx: &mut Context) -> Exit {
         cx.key = cx.packet.tuple;
         let flow = FLOWS.find(&cx.key).or_else(|| {
             cx.key = cx.packet.tuple.reversed();
@@ -394,7 +393,7 @@ global!(
 );
 
 global!(
-    fn take_receipt(cx: &mut Context) {
+    fn take_state_update(cx: &mut Context) {
         if let Some(flow) = FLOWS
             .find(&cx.key)
             .filter(|flow| flow.role == Role::RELAYED)

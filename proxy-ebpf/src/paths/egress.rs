@@ -92,9 +92,9 @@ global!(
             .find(&cx.key)
             .filter(|flow| !flow.is_unknown_to_conntrack())
         {
-            // No packet of the client's follows a reset, to bring the first node its receipt.
+            // No packet of the client's follows a reset, to bring the first node its state update.
             if flow.role == Role::UNWRAPPED && cx.packet.segment.control.contains(Control::RST) {
-                skb.receive_copy(Tag::RECEIPT);
+                skb.receive_copy(Tag::STATE_UPDATE);
             }
             flows::track(cx, flow, Direction::Reply);
         }

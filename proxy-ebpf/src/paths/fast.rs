@@ -25,7 +25,7 @@ use crate::{
         maps::{FAST, Find as _, TARGETS, ask_agent, role_of, value},
     },
     context::Context,
-    flows::{bystanders, filter},
+    flows::{filter, non_service},
     lb::balance,
     packet::{
         frame::{Change, Frame as _},
@@ -126,7 +126,7 @@ global!(
         let (packet, now) = (&cx.packet, cx.now);
         let (protocol, control) = (packet.tuple.protocol, packet.segment.control);
         if entry.standing == Standing::BARRED && is_the_hosts(cx, entry) {
-            bystanders::add(cx);
+            non_service::add(cx);
         }
         if protocol == Protocol::UDP && entry.is_barred(now) {
             entry.seen_at = now;
@@ -236,7 +236,7 @@ global!(
                 filter::add_entry(tuple, &cx.entry);
             }
         } else if !role_of(&tuple.destination).contains(AddressRole::LOAD_BALANCER) {
-            bystanders::add(cx);
+            non_service::add(cx);
         }
     }
 );

@@ -25,8 +25,8 @@ use crate::{
 /// `tag` is what the packet came with. `Err` is a decision too, made early.
 #[inline(always)]
 pub fn decide(skb: Skb, cx: &mut Context, tag: Tag) -> Result<Exit, Exit> {
-    if tag == Tag::RECEIPT {
-        return Err(dsr::send_receipt(skb, cx));
+    if tag == Tag::STATE_UPDATE {
+        return Err(dsr::send_state_update(skb, cx));
     }
     if encap::may_be_around(&cx.packet) {
         dsr::receive(skb, cx)?;

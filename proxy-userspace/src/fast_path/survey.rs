@@ -29,6 +29,8 @@ pub struct Survey {
     /// If it opens no flows, only those that an earlier agent has let the programs open are seen to.
     level: FastPath,
     devices: BTreeSet<u32>,
+    /// The epoch of routes and devices, and when it was first seen.
+    routes: (u32, Instant),
     ticked_at: Option<Instant>,
     swept_at: Option<Instant>,
     /// When the last dump ended, and how long it took.
@@ -40,6 +42,7 @@ impl Survey {
         Self {
             level,
             devices: BTreeSet::new(),
+            routes: (0, Instant::now()),
             ticked_at: None,
             swept_at: None,
             last: None,
@@ -62,18 +65,7 @@ impl Survey {
         }
         self.ticked_at = Some(Instant::now());
         if self.level.opens_flows() {
-            let is_due = self.last.is_none_or(|(ended, _)| ended.elapsed() >= PERIOD);
-            let attachments: BTreeMap<u32, Attachment> = maps.attachments.entries()?;
-            let covered = attachments
-                .into_iter()
-                .filter(|(_, it)| !it.hooks.is_empty());
-            let covered: BTreeSet<_> = covered.map(|(device, _)| device).collect();
-            let has_rested = self
-                .last
-                .is_none_or(|(ended, took)| ended.elapsed() >= took * REST_PER_DUMP);
-            if has_rested && (is_due || !covered.is_subset(&self.devices)) {
-                self.dump(maps, covered)?;
-            }
+            self.dump_if_due(maps)?;
             let lease = Lease {
                 renewed_at: bpf::now()?,
             };
@@ -88,6 +80,28 @@ impl Survey {
         if self.swept_at.is_none_or(|last| last.elapsed() >= pause) {
             self.swept_at = self.ticked_at;
             self.export_idle(maps, conntrack)?;
+        }
+        Ok(())
+    }
+
+    fn dump_if_due(&mut self, maps: &Maps) -> Result<()> {
+        let (epoch, last) = (maps.settings()?.epochs.routes, self.last);
+        if epoch != self.routes.0 {
+            self.routes = (epoch, Instant::now());
+        }
+        let is_due = last.is_none_or(|(ended, _)| ended.elapsed() >= PERIOD);
+        let has_rested = last.is_none_or(|(ended, took)| ended.elapsed() >= took * REST_PER_DUMP);
+        // A new device begins an epoch, so an idle node need not read them all the time.
+        if !has_rested || !is_due && self.routes.1.elapsed() >= PERIOD {
+            return Ok(());
+        }
+        let attachments: BTreeMap<u32, Attachment> = maps.attachments.entries()?;
+        let covered = attachments
+            .into_iter()
+            .filter(|(_, it)| !it.hooks.is_empty());
+        let covered: BTreeSet<_> = covered.map(|(device, _)| device).collect();
+        if is_due || !covered.is_subset(&self.devices) {
+            self.dump(maps, covered)?;
         }
         Ok(())
     }

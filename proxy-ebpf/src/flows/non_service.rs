@@ -13,8 +13,8 @@ use crate::{
 
 const BITS: u32 = 10;
 
-#[btf_map(name = "bystanders")]
-static BYSTANDERS: PerCpuArray<Note, { 1 << BITS }> = PerCpuArray::new();
+#[btf_map(name = "non_service")]
+static NON_SERVICE: PerCpuArray<Note, { 1 << BITS }> = PerCpuArray::new();
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -25,7 +25,7 @@ struct Note {
 
 #[inline(always)]
 fn place(tuple: &Tuple) -> Option<&'static mut Note> {
-    value(BYSTANDERS.get_ptr_mut((tuple.digest() >> (u64::BITS - BITS)) as u32))
+    value(NON_SERVICE.get_ptr_mut((tuple.digest() >> (u64::BITS - BITS)) as u32))
 }
 
 #[inline(always)]
