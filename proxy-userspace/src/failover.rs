@@ -21,6 +21,7 @@ use std::{
 
 use anyhow::Result;
 use jiff::Timestamp;
+use nix::time::ClockId;
 use prometheus_client::registry::Registry;
 use proxy_common::net::{Address, L4Addr};
 use tokio::{
@@ -56,6 +57,11 @@ const REST_PER_TICK: u32 = 10;
 /// Up to so many backends are probed while they are idle too, so that the probe can be believed
 /// when the first flow finds one dead.
 const MOST_IDLE: usize = 1000;
+
+/// What this thread has used. A busy node keeps it waiting, and that must not earn it a rest.
+fn cpu_time() -> Duration {
+    (ClockId::CLOCK_THREAD_CPUTIME_ID.now()).map_or(Duration::ZERO, Duration::from)
+}
 
 /// The sync's end of failover.
 pub struct Link {
@@ -151,7 +157,7 @@ impl Failover {
                     }
                 }
                 () = sleep_until(next_tick.into()), if self.is_busy(&silent) => {
-                    let start = Instant::now();
+                    let (start, spent) = (Instant::now(), cpu_time());
                     match self.read_samples(&mut table, &mut conntrack, start) {
                         Ok(()) => {
                             let verdicts = self.judge(start);
@@ -161,7 +167,7 @@ impl Failover {
                         Err(error) => debug!("reading failover's samples: {error:#}"),
                     }
                     self.sweep(start);
-                    next_tick = start + TICK.max(start.elapsed() * REST_PER_TICK);
+                    next_tick = start + TICK.max(cpu_time().saturating_sub(spent) * REST_PER_TICK);
                 }
                 else => pending().await,
             }

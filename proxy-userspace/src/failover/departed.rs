@@ -30,7 +30,7 @@ use tokio::{
 };
 use tracing::{debug, info, warn};
 
-use super::probe;
+use super::{cpu_time, probe};
 use crate::{
     bpf::{self, maps::Maps},
     linux::{
@@ -100,10 +100,13 @@ pub async fn run(maps: Arc<Maps>, mut news: mpsc::UnboundedReceiver<Departure>) 
         }
         let start = Instant::now();
         let its_maps = maps.clone();
-        let listed;
-        (listed, all) =
-            spawn_blocking(move || (list_connections(&its_maps, &mut all), all)).await?;
-        let next_dump = start + start.elapsed() * REST_PER_DUMP;
+        let list = move || {
+            let (spent, listed) = (cpu_time(), list_connections(&its_maps, &mut all));
+            (listed, cpu_time().saturating_sub(spent), all)
+        };
+        let (listed, cost);
+        (listed, cost, all) = spawn_blocking(list).await?;
+        let next_dump = start + cost * REST_PER_DUMP;
         if let Err(error) = listed.and(reset_the_dead(&maps, &mut all).await) {
             warn!("connections stay with a departed backend: {error:#}");
         }
