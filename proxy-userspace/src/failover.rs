@@ -21,7 +21,6 @@ use std::{
 
 use anyhow::Result;
 use jiff::Timestamp;
-use nix::time::ClockId;
 use prometheus_client::registry::Registry;
 use proxy_common::net::{Address, L4Addr};
 use tokio::{
@@ -42,6 +41,7 @@ use crate::{
     bpf::maps::Maps,
     linux::{
         conntrack::{self, Conntrack},
+        cpu::cpu_time,
         nftables::Table,
     },
     model::{route::RouteChange, silence::Silent},
@@ -57,11 +57,6 @@ const REST_PER_TICK: u32 = 10;
 /// Up to so many backends are probed while they are idle too, so that the probe can be believed
 /// when the first flow finds one dead.
 const MOST_IDLE: usize = 1000;
-
-/// What this thread has used. A busy node keeps it waiting, and that must not earn it a rest.
-fn cpu_time() -> Duration {
-    (ClockId::CLOCK_THREAD_CPUTIME_ID.now()).map_or(Duration::ZERO, Duration::from)
-}
 
 /// The sync's end of failover.
 pub struct Link {

@@ -1,7 +1,8 @@
-//! The kernel's networking interfaces, other than BPF.
+//! The kernel's interfaces, other than BPF.
 
 pub mod classic;
 pub mod conntrack;
+pub mod cpu;
 pub mod firewall;
 pub mod links;
 pub mod netdev;

@@ -30,11 +30,12 @@ use tokio::{
 };
 use tracing::{debug, info, warn};
 
-use super::{cpu_time, probe};
+use super::probe;
 use crate::{
     bpf::{self, maps::Maps},
     linux::{
         conntrack::{self, Conntrack, Entry, Stage},
+        cpu::cpu_time,
         nftables::{Chain, Contents, Field, Hook, Rule, Table},
     },
     nat::failover::{self, Traffic},

@@ -8,7 +8,6 @@ mod tests;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use nix::time::ClockId;
 use proxy_common::node::{FastPath, Settings};
 use tokio::time::sleep;
 use tracing::{info, warn};
@@ -17,6 +16,7 @@ use self::judge::judge;
 use crate::{
     bpf::{self, maps::Maps, records::Records},
     linux::{
+        cpu::cpu_time,
         firewall::forwarding::{Legacy, Reader, Table, routing},
         nftables,
     },
@@ -63,9 +63,9 @@ pub async fn watch(maps: &Maps, level: FastPath) -> Result<()> {
     }
     let (mut watcher, mut told) = (Watcher::open()?, None);
     loop {
-        let (began, cpu) = (bpf::now()?, cpu_time()?);
+        let (began, cpu) = (bpf::now()?, cpu_time());
         let (has_changed, legacy) = watcher.glance();
-        let pause = TICK.max(cpu_time()?.saturating_sub(cpu) * REST);
+        let pause = TICK.max(cpu_time().saturating_sub(cpu) * REST);
         maps.change_settings(|settings| {
             let clearance = &mut settings.clearance;
             clearance.epoch = clearance.epoch.wrapping_add(has_changed.into());
@@ -177,13 +177,13 @@ impl Watcher {
         let (true, Some(legacy), Some(version)) = (is_due, legacy, &self.version) else {
             return Ok(false);
         };
-        let cpu = cpu_time()?;
+        let cpu = cpu_time();
         let tables = self.reader.tables(&legacy, is_own);
         self.has_failed = tables.is_err();
         let tables = tables.map_err(|error| format!("{error:#}"));
         self.finding = Some(tables.and_then(|tables| judge_all(&tables, &version.routing)));
         let least = if self.has_failed { RETRY } else { TICK / 2 };
-        self.next_reading = Instant::now() + least.max(cpu_time()?.saturating_sub(cpu) * REST);
+        self.next_reading = Instant::now() + least.max(cpu_time().saturating_sub(cpu) * REST);
         Ok(true)
     }
 }
@@ -197,8 +197,4 @@ fn judge_all(tables: &[Table], routing: &routing::Rules) -> Finding {
     let routing = routing.table();
     let mut all = tables.iter().chain([&routing]);
     all.try_fold(0, |highest, table| Ok(judge(table)?.max(highest)))
-}
-
-fn cpu_time() -> Result<Duration> {
-    Ok(ClockId::CLOCK_THREAD_CPUTIME_ID.now()?.into())
 }

@@ -157,7 +157,7 @@ pub(super) fn lay_out(node: &Node, contents: &mut Contents) -> Rule {
         ];
         sampling.extend(choices.map(|rule| rule.then(Verdict::Goto(SAMPLED))));
 
-        let samples = add_set(SAMPLES, &[address, Datatype::Port]);
+        let taken = add_set(SAMPLES, &[address, Datatype::Port]);
         let dialled = [
             Field::OriginalSource,
             SOURCE_PORT,
@@ -168,7 +168,7 @@ pub(super) fn lay_out(node: &Node, contents: &mut Contents) -> Rule {
         // `nft` knows the port's type only once it knows the protocol.
         sampled.extend([Protocol::TCP, Protocol::UDP].map(|protocol| {
             let rule = Rule::of(family).protocol(protocol);
-            Traffic::Asked.count(rule.update(&dialled, &samples, SAMPLES_LAST), family)
+            Traffic::Asked.count(rule.update(&dialled, &taken, SAMPLES_LAST), family)
         }));
         Traffic::Asked.add_set(family, contents);
     }

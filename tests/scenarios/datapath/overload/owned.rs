@@ -278,6 +278,7 @@ fn young_flows_outlive_a_smaller_table_and_another_level(lab: &Lab) -> Result<()
     // No earlier scenario's records may be in use.
     node.agent.stop()?;
     node.sluice("cleanup")?;
+    node.run("conntrack --flush")?;
     node.agent.start()?;
     let mut first = open()?;
     node.agent.kill()?;

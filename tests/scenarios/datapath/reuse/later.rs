@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context as _, Result, ensure};
-use lab::{Lab, Protocol, Scenario, TARGET_PORT, eventually};
+use lab::{Lab, Protocol, Scenario, Shape, TARGET_PORT, eventually};
 use proxy_common::observe::Lease;
 use socket2::{Domain, Socket, Type};
 
@@ -26,7 +26,9 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(reused_flows_go_on_in_conntrack),
         Scenario::new(half_closed_flow_goes_on_in_conntrack).in_one_family(),
         Scenario::new(service_flow_takes_nothing_from_a_reused_direct_one).in_one_family(),
-        Scenario::new(reused_flow_outlives_fragments_out_of_order).spoils_cluster(),
+        Scenario::new(reused_flow_outlives_fragments_out_of_order)
+            .everyday_on(Shape::is_default)
+            .spoils_cluster(),
         Scenario::new(reused_flow_outlives_its_agents_errors_fragments_and_a_small_mtu),
     ]
 }

@@ -108,7 +108,7 @@ fn another_services_answers_are_no_evidence(lab: &Lab) -> Result<()> {
     let quiet = in_turn(lab, "quiet", &[&it.living, &closed])?;
     let busy = lab.publish(with_failover(lab, "busy", &[&it.living]))?;
     for _ in 0..2 {
-        it.client.glance(Protocol::Tcp, quiet.cluster_ip())?;
+        drop(it.client.glance(Protocol::Tcp, quiet.cluster_ip())?);
     }
     only_the_victim_is_passed_over(&it, || {
         let to = busy.cluster_ip();
