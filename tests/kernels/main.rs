@@ -1,12 +1,13 @@
 //! Sluice on Debian's kernels, in QEMU. This program is both the host's side and the guest's.
 
+mod console;
 mod guest;
 mod initramfs;
 mod selection;
 mod verifier;
 mod vm;
 
-use std::{env, path::PathBuf, process::ExitCode, time::Duration};
+use std::{env, path::PathBuf, process::ExitCode};
 
 use anyhow::{Context, Result};
 use libtest_mimic::{Arguments, Trial};
@@ -20,7 +21,6 @@ const OLDEST: &str = "6.1";
 const KERNELS: [&str; 2] = [OLDEST, "6.12"];
 /// As hardened nodes have it. Blinding each constant makes a program longer, and its jumps farther.
 const HARDEN_JIT: &str = "echo 2 > /proc/sys/net/core/bpf_jit_harden";
-const LIMIT: Duration = Duration::from_mins(20);
 
 fn main() -> ExitCode {
     match env::var("GUEST_ROLE").as_deref() {
@@ -74,7 +74,7 @@ fn every_program_loads(vm: Vm) -> Result<()> {
         "{HARDEN_JIT} && GUEST_ROLE=verifier {} kernels",
         options.join(" ")
     );
-    vm.run(&script, LIMIT)
+    console::run(vm, &script)
 }
 
 fn play(mut vm: Vm, selection: Selection) -> Result<()> {
@@ -83,10 +83,8 @@ fn play(mut vm: Vm, selection: Selection) -> Result<()> {
     vm.add_the_lab()?;
     vm.files.program(&scenarios, "/bin/scenarios")?;
     let arguments = selection.arguments(&scenarios)?;
-    vm.run(
-        &format!("{HARDEN_JIT} && scenarios --color=never {arguments}"),
-        LIMIT,
-    )
+    let script = format!("{HARDEN_JIT} && scenarios --color=never {arguments}");
+    console::run(vm, &script)
 }
 
 /// `GUEST_FILTER` narrows them.
@@ -95,5 +93,5 @@ fn play_own_scenarios(mut vm: Vm) -> Result<()> {
     vm.add_programs(&["kube-proxy", "stat", "umount", "wg"])?;
     let filter = env::var("GUEST_FILTER").unwrap_or_default();
     let script = format!("GUEST_ROLE=scenarios kernels --color=never '{filter}'");
-    vm.run(&script, LIMIT)
+    console::run(vm, &script)
 }

@@ -1,11 +1,10 @@
-//! Boots one of Debian's kernels in QEMU, with no network, and runs a shell script there.
+//! One of Debian's kernels in QEMU, which runs a shell script. The kubelet's test includes this
+//! file too.
 
 use std::{
-    env, fs,
-    io::{BufRead, BufReader, Write},
+    fs,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
-    time::Duration,
+    process::Command,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -13,15 +12,18 @@ use anyhow::{Context, Result, ensure};
 use crate::initramfs::Initramfs;
 
 const INSTALL: &str = "`cargo xtask test --kernels` installs it";
-const ENDED: &str = "the script ended with ";
+/// The console shows this and the script's exit code. The guest then waits for a line.
+pub const ENDED: &str = "the script ended with ";
 
 const LAB_PROGRAMS: &str = "bpftool bridge cat conntrack ethtool ip ip6tables ip6tables-restore \
     ip6tables-save ipset iptables iptables-restore iptables-save ls modprobe nft setpriv ss tc unshare";
-const IPTABLES_EXTENSIONS: &str = "/usr/lib/x86_64-linux-gnu/xtables";
+/// What `iptables` reads as it runs.
+pub const IPTABLES_FILES: [&str; 2] = ["/usr/lib/x86_64-linux-gnu/xtables", "/etc/protocols"];
 /// Under `kernel/` among the modules. The others would only make the boot slow.
 const MODULES: &str = "arch/x86/crypto crypto drivers/net/bonding drivers/net/dummy.ko \
-    drivers/net/tun.ko drivers/net/veth.ko drivers/net/vxlan drivers/net/wireguard fs/fscache \
-    fs/lockd fs/netfs fs/nfs fs/nfs_common lib net";
+    drivers/net/net_failover.ko drivers/net/tun.ko drivers/net/veth.ko drivers/net/virtio_net.ko \
+    drivers/net/vxlan drivers/net/wireguard fs/fscache fs/lockd fs/netfs fs/nfs fs/nfs_common \
+    fs/overlayfs lib net";
 
 pub struct Vm {
     /// The kernel's package, unpacked.
@@ -31,17 +33,15 @@ pub struct Vm {
 }
 
 impl Vm {
-    /// A guest with a shell, this program as `/bin/kernels`, and `/bin/sluice`.
+    /// A guest with a shell.
     pub fn new(series: &str) -> Result<Self> {
         let package = Path::new(env!("LAB_TOOLS")).with_file_name(format!("linux-{series}"));
         ensure!(package.exists(), "Linux {series} is missing: {INSTALL}");
-        let archive = lab::scratch(&format!("vm-{series}"))?.join("initramfs");
+        let archive = lab::scratch("vm")?.join("initramfs");
         let mut files = Initramfs::create(&archive)?;
         for folder in ["/dev", "/proc", "/run", "/sys", "/tmp"] {
             files.folder(folder)?;
         }
-        files.program(&env::current_exe()?, "/bin/kernels")?;
-        files.program(&lab::sluice_binary()?, "/bin/sluice")?;
         let mut vm = Self {
             package,
             archive,
@@ -65,7 +65,7 @@ impl Vm {
         // The kernel runs this one.
         self.files
             .program(&lab::tool("modprobe")?, "/sbin/modprobe")?;
-        for path in [IPTABLES_EXTENSIONS, "/etc/protocols"].map(Path::new) {
+        for path in IPTABLES_FILES.map(Path::new) {
             self.files.copy(path, path)?;
         }
         let release = fs::read_dir(self.package.join("lib/modules"))?.next();
@@ -100,8 +100,8 @@ impl Vm {
         Ok(())
     }
 
-    /// Prints what the guest prints. Fails if a line of `script` does, or after `limit`.
-    pub fn run(mut self, script: &str, limit: Duration) -> Result<()> {
+    /// The command that boots the guest, with no network and its console on the standard streams.
+    pub fn into_command(mut self, script: &str) -> Result<Command> {
         let init = format!(
             "#!/bin/sh -e\n\
              trap 'echo \"{ENDED}$?\"; read -r _' EXIT\n\
@@ -115,9 +115,8 @@ impl Vm {
         self.files.file("/init", init.as_bytes())?;
         self.files.finish()?;
 
-        let mut qemu = Command::new("timeout")
-            .arg(limit.as_secs().to_string())
-            .args(["qemu-system-x86_64", "-accel", "tcg", "-cpu", "max"])
+        let mut qemu = Command::new("qemu-system-x86_64");
+        qemu.args(["-accel", "tcg", "-cpu", "max"])
             .args(["-m", "2048", "-nodefaults", "-display", "none"])
             .args(["-serial", "stdio", "-no-reboot", "-kernel"])
             .arg(image(&self.package)?)
@@ -126,29 +125,8 @@ impl Vm {
             .args([
                 "-append",
                 "console=ttyS0 loglevel=3 panic=-1 mitigations=off",
-            ])
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .spawn()
-            .context("starting QEMU")?;
-        let console = BufReader::new(qemu.stdout.take().context("no console")?);
-        let mut ending = None;
-        for line in console.split(b'\n') {
-            let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
-            if let Some((_, code)) = line.split_once(ENDED) {
-                ending = Some(code.to_owned());
-                // All is heard, so init may end. The kernel then panics, which ends QEMU.
-                writeln!(qemu.stdin.as_ref().context("no keyboard")?)?;
-            } else if ending.is_none() {
-                println!("{line}");
-            }
-        }
-        let status = qemu.wait()?;
-        fs::remove_file(&self.archive)?;
-        ensure!(status.code() != Some(124), "the guest ran for {limit:?}");
-        let code = ending.with_context(|| format!("the guest crashed, or QEMU did: {status}"))?;
-        ensure!(code == "0", "{ENDED}{code}");
-        Ok(())
+            ]);
+        Ok(qemu)
     }
 }
 

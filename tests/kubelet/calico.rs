@@ -9,7 +9,7 @@ use crate::{cluster::Cluster, moves::Move, traffic::Poller};
 
 pub fn felix_sees_no_change(cluster: &Cluster) -> Result<()> {
     let journey = Move::prepare(cluster, &["nftables"; 2])?;
-    let (with_calico, without) = (&cluster.nodes[0].network, &cluster.nodes[1].network);
+    let (with_calico, without) = (cluster.nodes[0].network()?, cluster.nodes[1].network()?);
     with_calico.run("nft add table ip calico")?;
     let check = || {
         ensure!(is_in_nftables_mode(with_calico)?, "Felix would restart");

@@ -19,6 +19,8 @@ const PAUSE: Duration = Duration::from_millis(400);
 
 pub struct Cluster {
     pub nodes: Vec<Node>,
+    /// How many times as long things may take, which is more than once on an emulated CPU.
+    pub slowness: u32,
     _control_plane: Vec<Daemon>,
     folder: PathBuf,
 }
@@ -27,13 +29,15 @@ impl Cluster {
     pub fn start(kinds: &[Kind]) -> Result<Self> {
         let folder = lab::scratch("cluster")?;
         symlink(manual::workspace().join("helm"), folder.join("helm"))?;
-        images::write(&folder)?;
+        let has_guest = kinds.contains(&Kind::Guest);
+        images::write(&folder, has_guest)?;
         // This is the lab's own network namespace.
         fs::write("/proc/sys/net/ipv4/ip_forward", "1")?;
         let start = |(index, &kind)| Node::start(&folder, index, kind);
         let mut cluster = Self {
             _control_plane: control_plane::start(&folder)?,
             nodes: (0..).zip(kinds).map(start).collect::<Result<_>>()?,
+            slowness: if has_guest { 10 } else { 1 },
             folder,
         };
         let ready = cluster.await_nodes();
@@ -48,8 +52,8 @@ impl Cluster {
              kubectl get serviceaccount/default",
             names.join(" ")
         );
-        within(PATIENCE, "the nodes are ready", || {
-            thread::sleep(PAUSE);
+        within(PATIENCE * self.slowness, "the nodes are ready", || {
+            thread::sleep(PAUSE * self.slowness);
             let mut nodes = self.nodes.iter_mut();
             match nodes.try_for_each(|node| node.init.ensure_running()) {
                 Ok(()) => self.run(&check).map(|_| Ok(())),
@@ -77,8 +81,8 @@ impl Cluster {
     }
 
     pub fn eventually<T>(&self, what: &str, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
-        within(PATIENCE, what, || {
-            attempt().inspect_err(|_| thread::sleep(PAUSE))
+        within(PATIENCE * self.slowness, what, || {
+            attempt().inspect_err(|_| thread::sleep(PAUSE * self.slowness))
         })
     }
 
@@ -148,7 +152,7 @@ impl Cluster {
     pub fn shell(&self, script: &str) -> Command {
         let mut shell = Command::new("timeout");
         shell
-            .arg(PATIENCE.as_secs().to_string())
+            .arg((PATIENCE * self.slowness).as_secs().to_string())
             .args(["sh", "-ec", script])
             .current_dir(&self.folder)
             .env("HOME", &self.folder)

@@ -5,14 +5,13 @@ use std::{env, fs, os::unix::fs::symlink, path::Path, process::Command};
 use anyhow::Result;
 use lab::tool;
 
-use crate::{manual, oci::Image};
+use crate::{manual, oci::Image, vm::IPTABLES_FILES};
 
-/// What `iptables` reads as it runs.
-const IPTABLES_FILES: [&str; 2] = ["/usr/lib/x86_64-linux-gnu/xtables", "/etc/protocols"];
-const PROGRAMS: &str = "coredns iptables iptables-restore iptables-save kube-proxy nft";
+const PROGRAMS: &str = "cat ipset iptables iptables-restore iptables-save kube-proxy nft";
 
 /// Leaves `sluice.tar` and `workloads.tar` in `folder`. This program is the latter's entry point.
-pub fn write(folder: &Path) -> Result<()> {
+/// A guest takes a second for each megabyte, so it gets no CoreDNS.
+pub fn write(folder: &Path, has_guest: bool) -> Result<()> {
     let sluice = manual::released("sluice-VERSION-ARCH.oci.tar")?;
     symlink(sluice, folder.join("sluice.tar"))?;
 
@@ -20,7 +19,7 @@ pub fn write(folder: &Path) -> Result<()> {
     let bin = root.join("usr/local/bin");
     fs::create_dir_all(&bin)?;
     let mut programs = vec![("workload", env::current_exe()?)];
-    for name in PROGRAMS.split(' ') {
+    for name in PROGRAMS.split(' ').chain((!has_guest).then_some("coredns")) {
         programs.push((name, tool(name)?));
     }
     // This extension needs a library that no program does.

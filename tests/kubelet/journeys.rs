@@ -58,7 +58,7 @@ pub fn write_values(cluster: &Cluster) -> Result<()> {
 }
 
 fn is_liberal(node: &Node) -> Result<bool> {
-    (node.network).enter(|| Ok(fs::read_to_string(LIBERAL)?.trim() == "1"))
+    (node.network()?).enter(|| Ok(fs::read_to_string(LIBERAL)?.trim() == "1"))
 }
 
 /// The agent can do neither of these for itself.
@@ -76,7 +76,7 @@ fn has_used_the_fast_path(status: &Value) -> Result<()> {
 }
 
 pub fn is_clean(node: &Node) -> Result<()> {
-    let (name, network) = (&node.name, &node.network);
+    let (name, network) = (&node.name, node.network()?);
     ensure!(!node.path("/sys/fs/bpf/sluice").exists(), "{name} has pins");
     ensure!(!is_liberal(node)?, "a sysctl is left on {name}");
     for listing in ["ip -brief link", "nft list ruleset"] {

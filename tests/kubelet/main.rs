@@ -5,7 +5,11 @@ mod calico;
 mod cgroups;
 mod cluster;
 mod control_plane;
+mod guest;
 mod images;
+#[path = "../kernels/initramfs.rs"]
+mod initramfs;
+mod ipvs;
 mod journeys;
 #[path = "../packaging/manual.rs"]
 mod manual;
@@ -16,6 +20,8 @@ mod oci;
 mod plugin;
 mod teardown;
 mod traffic;
+#[path = "../kernels/vm.rs"]
+mod vm;
 mod workloads;
 
 use std::{env, process::ExitCode};
@@ -26,7 +32,7 @@ use nix::sys::signal::{SigSet, Signal};
 
 use crate::{
     cluster::Cluster,
-    node::Kind::{self, CgroupV1, CgroupV2},
+    node::Kind::{self, CgroupV1, CgroupV2, Guest},
 };
 
 fn main() -> ExitCode {
@@ -55,6 +61,7 @@ fn main() -> ExitCode {
             two,
             calico::felix_sees_no_change,
         ),
+        trial("ipvs_drains", &[Guest, CgroupV1], ipvs::drains),
         trial(
             "pods_come_and_go_as_fast",
             two,

@@ -133,7 +133,7 @@ impl<'a> Move<'a> {
         })
     }
 
-    fn await_log(&self, node: usize, selector: &str, text: &str) -> Result<()> {
+    pub fn await_log(&self, node: usize, selector: &str, text: &str) -> Result<()> {
         let pod = self.cluster.pod_on(node, selector);
         let logs = format!("kubectl logs {pod} --all-containers --ignore-errors 2>&1 || true");
         self.cluster.await_output(&logs, |log| log.contains(text))

@@ -1,5 +1,5 @@
-//! A node with a real kubelet, containerd and the bridge plugin, in namespaces. The lab's own
-//! network namespace routes between the nodes.
+//! A node with a real kubelet, containerd and the bridge plugin. The lab's own network namespace
+//! routes between the nodes.
 
 use std::{
     fs,
@@ -8,7 +8,7 @@ use std::{
     process::Command,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use lab::{
     Daemon, Family, Machine,
     address::{self, API_SERVER, pod_subnet},
@@ -16,13 +16,16 @@ use lab::{
 };
 use serde_json::json;
 
-use crate::cgroups::Cgroups;
+use crate::{cgroups::Cgroups, guest};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
+    /// In namespaces.
     CgroupV1,
-    /// With no controllers, which the machine's own hierarchies hold.
+    /// In namespaces, and with no controllers, which the machine's own hierarchies hold.
     CgroupV2,
+    /// In QEMU, on Linux 6.12 with cgroup v2.
+    Guest,
 }
 
 pub struct Node {
@@ -30,10 +33,13 @@ pub struct Node {
     pub address: IpAddr,
     // The processes must end before their cgroups can go.
     pub init: Daemon,
-    _cgroups: Cgroups,
-    /// The node's network namespace.
-    pub network: Machine,
+    namespaces: Option<(Cgroups, Machine)>,
+    _link: Link,
 }
+
+/// The lab's end of a node's link. The next node needs the name, and the kernel would clear a
+/// namespace only in its own time.
+struct Link(String);
 
 impl Node {
     /// `cluster` is the folder of the `kubeconfig` and the images.
@@ -47,50 +53,71 @@ impl Node {
         let (folder, address) = (cluster.join(&name), addresses.get(Family::V4));
         let pods = pod_subnet(index).get(Family::V4).to_string();
         write_configuration(&folder, &runtime, &pods, kind)?;
-
-        let (cgroups, network) = (Cgroups::new()?, Machine::new(&name, addresses)?);
-        let netns = network.netns();
-        let link = format!(
-            "link add {name} up type veth peer name eth0 netns {netns}
-             route add {address} dev {name}
-             route add {pods} via {address}"
-        );
-        output_of(Command::new("ip").args(["-batch", "-"]), &link)?;
-        network.ip(&format!(
+        let script = format!("sh node.sh {} {name} {address} {kind:?}", runtime.display());
+        let links = format!(
             "link set eth0 up
              address add {address} peer {API_SERVER} dev eth0
              route add default via {API_SERVER}"
-        ))?;
-        network.sysctl(&[("net/ipv4/ip_forward", "1")])?;
+        );
 
-        let mut init = Command::new("sh");
-        init.current_dir(&folder).arg("-ec").arg(format!(
-            "{}exec nsenter --net={netns} unshare --mount --uts --ipc --pid --cgroup --fork \
-             --mount-proc --kill-child --propagation=private \
-             sh node.sh '{}' {name} {address} {kind:?}",
-            cgroups.join(),
-            runtime.display()
-        ));
+        let (mut init, namespaces) = if kind == Kind::Guest {
+            ip(&format!("tuntap add {name} mode tap"))?;
+            (
+                guest::command(&folder, &runtime, &name, &links, &script)?,
+                None,
+            )
+        } else {
+            let (cgroups, network) = (Cgroups::new()?, Machine::new(&name, addresses)?);
+            let netns = network.netns();
+            ip(&format!(
+                "link add {name} type veth peer name eth0 netns {netns}"
+            ))?;
+            network.ip(&links)?;
+            network.sysctl(&[("net/ipv4/ip_forward", "1")])?;
+            let mut init = Command::new("sh");
+            init.arg("-ec").arg(format!(
+                "{}exec nsenter --net={netns} unshare --mount --uts --ipc --pid --cgroup --fork \
+                 --mount-proc --kill-child --propagation=private {script}",
+                cgroups.join()
+            ));
+            (init, Some((cgroups, network)))
+        };
+        let link = Link(name.clone());
+        ip(&format!(
+            "link set {name} up
+             route add {address} dev {name}
+             route add {pods} via {address}"
+        ))?;
         Ok(Self {
-            init: Daemon::spawn(&mut init, &folder.join("kubelet.log"))?,
+            init: Daemon::spawn(init.current_dir(&folder), &folder.join("kubelet.log"))?,
             name,
             address,
-            _cgroups: cgroups,
-            network,
+            namespaces,
+            _link: link,
         })
     }
 
-    /// Where the lab sees a file of the node's.
+    /// The node's network namespace.
+    pub fn network(&self) -> Result<&Machine> {
+        let namespaces = self.namespaces.as_ref();
+        Ok(&namespaces.context("the lab cannot enter a guest")?.1)
+    }
+
+    /// Where the lab sees a file of a node in namespaces.
     pub fn path(&self, path: &str) -> PathBuf {
         format!("/proc/{}/root{path}", self.init.pid()).into()
     }
 }
 
-impl Drop for Node {
+impl Drop for Link {
     fn drop(&mut self) {
-        // The kernel clears a namespace in its own time, and the next node needs the name.
-        let _ = self.network.ip("link delete eth0");
+        // It fails if the kernel was first.
+        let _ = ip(&format!("link delete {}", self.0));
     }
+}
+
+fn ip(lines: &str) -> Result<()> {
+    output_of(Command::new("ip").args(["-batch", "-"]), lines).map(drop)
 }
 
 fn write_configuration(folder: &Path, runtime: &Path, pods: &str, kind: Kind) -> Result<()> {

@@ -1,5 +1,5 @@
 #!/bin/sh
-# PID 1 of a node, in namespaces of its own and in the folder of its configuration.
+# PID 1 of a node, in namespaces of its own or in a guest, and in the folder of its configuration.
 # Every mount here is private to the node. $1 is where containerd is unpacked, and the rest are
 # the node's name, address and kind.
 set -eu
@@ -9,7 +9,7 @@ echo "$2" >/proc/sys/kernel/hostname
 # The cgroup namespace makes the lab's cgroup the root. The BPF filesystem is left to the chart.
 umount --recursive /sys
 mount -t sysfs sysfs /sys
-if [ "$4" = CgroupV2 ]; then
+if [ "$4" != CgroupV1 ]; then
     mount -t cgroup2 cgroup2 /sys/fs/cgroup
 else
     mount -t tmpfs tmpfs /sys/fs/cgroup

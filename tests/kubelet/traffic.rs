@@ -12,10 +12,11 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 pub const SERVER_PORT: u16 = 9376;
 pub const DNS_PORT: u16 = 53;
-const PATIENCE: Duration = Duration::from_secs(5);
+/// The test gives up before a pod does.
+const PODS_PATIENCE: Duration = Duration::from_mins(1);
 
 /// Answers each empty line with the pod's address. After a line with an address, it asks there
-/// instead, and passes the answers on. So the test can be a client in any pod.
+/// instead, and passes the answers on. So the test can be a client in any pod, even in a guest.
 pub fn serve() -> Result<()> {
     for stream in TcpListener::bind((Ipv4Addr::UNSPECIFIED, SERVER_PORT))?
         .incoming()
@@ -36,7 +37,7 @@ fn answer(mut stream: &TcpStream) -> Result<()> {
                 ask = Box::new(move || resolver.ask());
             }
             Ok(to) => {
-                let mut connection = Connection::open(to)?;
+                let mut connection = Connection::open(to, PODS_PATIENCE)?;
                 ask = Box::new(move || connection.ask());
             }
             Err(_) => stream.write_all(format!("{}\n", ask()?).as_bytes())?,
@@ -52,14 +53,15 @@ pub struct Client {
     /// The server that dials for the test, unless the client is outside.
     pub pod: Option<IpAddr>,
     pub frontend: SocketAddr,
+    pub patience: Duration,
 }
 
 impl Client {
     pub fn connect(&self) -> Result<Connection> {
         let Some(pod) = self.pod else {
-            return Connection::open(self.frontend);
+            return Connection::open(self.frontend, self.patience);
         };
-        let mut connection = Connection::open((pod, SERVER_PORT).into())?;
+        let mut connection = Connection::open((pod, SERVER_PORT).into(), self.patience)?;
         connection.send(&format!("{}\n", self.frontend))?;
         Ok(connection)
     }
@@ -83,10 +85,10 @@ impl Client {
 pub struct Connection(BufReader<TcpStream>);
 
 impl Connection {
-    fn open(to: SocketAddr) -> Result<Self> {
-        let stream = TcpStream::connect_timeout(&to, PATIENCE);
+    fn open(to: SocketAddr, patience: Duration) -> Result<Self> {
+        let stream = TcpStream::connect_timeout(&to, patience);
         let stream = stream.with_context(|| format!("dialling {to}"))?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(patience))?;
         stream.set_nodelay(true)?;
         Ok(Self(BufReader::new(stream)))
     }
@@ -120,7 +122,7 @@ impl Resolver {
     fn open(server: SocketAddr) -> Result<Self> {
         let socket = UdpSocket::bind("0.0.0.0:0")?;
         socket.connect(server)?;
-        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(PODS_PATIENCE))?;
         Ok(Self(socket))
     }
 

@@ -12,6 +12,7 @@ use crate::{
 const LOCAL_NODE_PORT: u16 = 30080;
 const NODE_PORT: u16 = 30081;
 const HEALTH_CHECK_PORT: u16 = 32000;
+const PATIENCE: Duration = Duration::from_secs(5);
 /// Between two requests of one poller.
 const PAUSE: Duration = Duration::from_millis(50);
 
@@ -44,6 +45,7 @@ impl<'a> Workloads<'a> {
                 name: format!("{name} on {}", node.name),
                 pod,
                 frontend,
+                patience: PATIENCE * cluster.slowness,
             })
         });
         let workloads = Self {
@@ -62,7 +64,7 @@ impl<'a> Workloads<'a> {
     pub fn holding(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
         let clients = self.clients.iter().flatten();
         let held = clients.flat_map(|client| self.clients.iter().map(|_| client.holder()));
-        under_load(held.collect::<Result<Vec<_>>>()?, PAUSE * 4, work)
+        under_load(held.collect::<Result<Vec<_>>>()?, self.pause() * 4, work)
     }
 
     pub fn under_load<'b>(
@@ -70,7 +72,11 @@ impl<'a> Workloads<'a> {
         pollers: impl IntoIterator<Item = Poller<'b>>,
         work: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        under_load(pollers, PAUSE, work)
+        under_load(pollers, self.pause(), work)
+    }
+
+    fn pause(&self) -> Duration {
+        PAUSE * self.cluster.slowness
     }
 
     pub fn have_healthy_nodes(&self) -> Result<()> {
