@@ -244,11 +244,12 @@ impl Failover {
             let answered = |frontend, other| {
                 let clients = served.get(&(frontend, other)).into_iter().flatten();
                 clients
-                    .filter(|it| case.would_answer(it))
+                    .filter(|it| case.admits_witness(it))
                     .map(|_| 1.0)
                     .sum()
             };
-            case.compare(self.view.fair_share(backend, answered));
+            let missed = self.view.fair_share(backend, answered);
+            case.compare(missed);
         }
         Ok(())
     }

@@ -36,6 +36,7 @@ const MISSED: f64 = 16.0;
 /// For one that has not answered since its last verdict.
 const MISSED_AGAIN: f64 = 4.0;
 const MOST_CLIENTS: usize = 16;
+const MOST_STRANGERS: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Answer {
@@ -54,6 +55,8 @@ pub struct Case {
     is_slow: bool,
     /// The last that it has answered.
     clients: Vec<Address>,
+    /// The other clients that have been witnesses in this suspicion.
+    strangers: Vec<Address>,
     suspect_since: Option<Instant>,
     /// The flows that it should have answered since then, to judge by the other backends.
     missed: f64,
@@ -82,6 +85,7 @@ impl Case {
             prompt_at: None,
             is_slow: false,
             clients: Vec::new(),
+            strangers: Vec::new(),
             suspect_since: None,
             missed: 0.0,
             outdone_at: None,
@@ -128,9 +132,17 @@ impl Case {
         self.clients.insert(0, answer.client);
     }
 
-    /// A policy may bar a client from this backend alone. That harms the others if it counts.
-    pub fn would_answer(&self, client: &Address) -> bool {
-        self.clients.is_empty() || self.clients.contains(client)
+    /// Whether another backend's answer to this client counts against this one. A policy may bar a
+    /// client from this backend alone. So a stranger counts once, and only where there are many.
+    pub fn admits_witness(&mut self, client: &Address) -> bool {
+        if self.clients.is_empty() || self.clients.contains(client) {
+            return true;
+        }
+        let is_new = self.clients.len() == MOST_CLIENTS
+            && self.strangers.len() < MOST_STRANGERS
+            && !self.strangers.contains(client);
+        self.strangers.extend(is_new.then_some(*client));
+        is_new
     }
 
     /// Whether it is passed over, but its open flows are the only way to find that it is just slow.
@@ -160,7 +172,7 @@ impl Case {
 
     fn drop_suspicion(&mut self) {
         (self.suspect_since, self.missed, self.verdict) = (None, 0.0, None);
-        self.outdone_at = None;
+        (self.outdone_at, self.strangers) = (None, Vec::new());
     }
 
     fn is_overdue(&self, now: Instant) -> bool {

@@ -97,7 +97,11 @@ impl View {
     /// How many flows a backend should have answered, when by each of its frontends each other
     /// backend has `answered` so many. A frontend counts only if any client's flow may go to any of
     /// them, and is seen to be answered.
-    pub fn fair_share(&self, backend: &L4Addr, answered: impl Fn(L4Addr, L4Addr) -> f64) -> f64 {
+    pub fn fair_share(
+        &self,
+        backend: &L4Addr,
+        mut answered: impl FnMut(L4Addr, L4Addr) -> f64,
+    ) -> f64 {
         let share = |socket: &L4Addr| {
             let Route { frontend, port } = self.routes.get(socket)?;
             let policies = frontend.pods | frontend.outside;

@@ -203,3 +203,29 @@ fn a_probe_that_has_been_barred_is_no_longer_believed() {
     });
     assert_eq!(out, [0; 0]);
 }
+
+#[test]
+fn among_many_clients_each_stranger_is_a_witness_once() {
+    let client = |host: u8| Address::from(std::net::IpAddr::from([10, 0, 0, host]));
+    let witnesses = |answered: Range<u8>, of_others: &[u8]| {
+        let now = Instant::now();
+        let mut case = Case::new(Protocol::TCP, now);
+        for client in answered.map(client) {
+            case.hear(
+                Answer {
+                    client,
+                    after: now,
+                    is_late: false,
+                },
+                now,
+            );
+        }
+        of_others
+            .iter()
+            .filter(|&&host| case.admits_witness(&client(host)))
+            .count()
+    };
+    assert_eq!(witnesses(0..100, &[200, 201, 202]), 3);
+    assert_eq!(witnesses(0..100, &[200, 200, 200]), 1);
+    assert_eq!(witnesses(0..2, &[1, 1, 200]), 2);
+}
