@@ -78,7 +78,7 @@ pub async fn watch(maps: &Maps, level: FastPath) -> Result<()> {
             tell(told.insert(news));
         }
         // A reading counts only once the next glance has shown that nothing changed meanwhile.
-        if !watcher.read_if_due(legacy)? {
+        if !watcher.read_if_due(legacy) {
             sleep(pause).await;
         }
     }
@@ -171,11 +171,11 @@ impl Watcher {
     }
 
     /// Gives whether it has read the rules.
-    fn read_if_due(&mut self, legacy: Option<Legacy>) -> Result<bool> {
+    fn read_if_due(&mut self, legacy: Option<Legacy>) -> bool {
         let is_due =
             (self.finding.is_none() || self.has_failed) && Instant::now() >= self.next_reading;
         let (true, Some(legacy), Some(version)) = (is_due, legacy, &self.version) else {
-            return Ok(false);
+            return false;
         };
         let cpu = cpu_time();
         let tables = self.reader.tables(&legacy, is_own);
@@ -184,7 +184,7 @@ impl Watcher {
         self.finding = Some(tables.and_then(|tables| judge_all(&tables, &version.routing)));
         let least = if self.has_failed { RETRY } else { TICK / 2 };
         self.next_reading = Instant::now() + least.max(cpu_time().saturating_sub(cpu) * REST);
-        Ok(true)
+        true
     }
 }
 

@@ -78,14 +78,14 @@ fn many_rules_are_read_seldom_and_glanced_at_cheaply() {
     isolated(|| {
         let mut watcher = load("iptables-nft");
         let (legacy, start) = (watcher.glance().1, cpu_time());
-        assert!(watcher.read_if_due(legacy).unwrap());
+        assert!(watcher.read_if_due(legacy));
         let reading = cpu_time().saturating_sub(start);
         assert_eq!(watcher.finding.take(), Some(Ok(9)));
         let legacy = watcher.glance().1;
         let glance = cpu_time().saturating_sub(start + reading);
         println!("a reading took {reading:?}, and a glance {glance:?}");
         assert!(glance < Duration::from_millis(5));
-        assert!(!watcher.read_if_due(legacy).unwrap(), "it took no rest");
+        assert!(!watcher.read_if_due(legacy), "it took no rest");
     });
     isolated(|| {
         let mut watcher = load("iptables-legacy");
