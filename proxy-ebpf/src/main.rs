@@ -1,8 +1,9 @@
 //! Sluice's programs. Each entry point parses a packet into the [`Context`], decides, and leaves.
 //!
 //! Three limits of BPF shape this crate. A function that is not inlined returns one scalar at
-//! most. All frames share 512 bytes of stack. And the verifier walks a function once for each
-//! place that calls it, so all but the hot path is in [global](bpf::global) functions.
+//! most. All frames share 512 bytes of stack, and Linux 6.1 rounds each up to 32. And the
+//! verifier walks a function once for each place that calls it, so all but the hot path is in
+//! [global](bpf::global) functions.
 //!
 //! A folder imports only from the rows below its own.
 //!
