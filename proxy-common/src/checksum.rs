@@ -12,7 +12,7 @@ impl Sum {
         Self(words.iter().map(|&word| u32::from(word)).sum())
     }
 
-    /// Writes `new` over `field`, and gives the change that this makes to a sum.
+    /// Writes `new` over `field`, and returns the change that this makes to a sum.
     #[inline]
     pub fn replace<const N: usize>(field: &mut [u16; N], new: [u16; N]) -> Self {
         let mut change = 0;
@@ -34,10 +34,10 @@ impl Sum {
         !self.fold()
     }
 
-    /// Mends `checksum` for this change (RFC 1624), and gives the change to the field itself.
+    /// Updates `checksum` for this change (RFC 1624), and returns the change to the field itself.
     pub fn apply(self, checksum: &mut u16) -> Self {
-        let mended = (self + Self::of(&[!*checksum])).checksum();
-        Self::replace(core::array::from_mut(checksum), [mended])
+        let updated = (self + Self::of(&[!*checksum])).checksum();
+        Self::replace(core::array::from_mut(checksum), [updated])
     }
 
     /// As [`Sum::apply`], for UDP, where 0 stands for no checksum.

@@ -90,9 +90,9 @@ counters! {
     19 RewriteFailed "rewrite_failed" Dropped,
     /// Stays 0, since conntrack keeps every masquerade that the CNI makes.
     20 EscapedMasquerade "escaped_masquerade" Dropped,
-    /// A packet was wrapped and sent to its backend's node, for direct server return.
+    /// A packet was encapsulated and sent to its backend's node, for direct server return.
     21 Relayed "relayed" Served,
-    /// A wrapped packet from a node is for no direct-return frontend, or for no backend here.
+    /// An encapsulated packet from a node is for no direct-return frontend, or for no backend here.
     22 BadRelay "bad_relay" Dropped,
     /// A reset far outside its connection's window, which conntrack can no longer tell.
     23 StrayReset "stray_reset" Dropped,

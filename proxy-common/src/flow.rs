@@ -1,5 +1,5 @@
-//! The record of a flow that conntrack cannot keep for the programs, and when it changes and
-//! expires.
+//! The record of a flow that the programs track outside conntrack, and the rules by which it
+//! changes and expires.
 //!
 //! Most flows have none. A record is filed under the flow's *key*, the tuple that the client sent.
 //! If the programs translate the replies, a [`ReverseEntry`] leads from their tuple to the record,
@@ -87,7 +87,7 @@ impl Role {
     /// It goes encapsulated to its backend's node, which answers the client.
     pub const RELAYED: Self = Self(1);
     /// Another node relays it to this one, and is told how it stands. Conntrack translates it.
-    pub const UNWRAPPED: Self = Self(2);
+    pub const DECAPSULATED: Self = Self(2);
     /// Conntrack translates it, and least-connections must see it end.
     pub const WATCHED: Self = Self(3);
     /// It needs a last touch after netfilter: another source port, because a flow with a record
@@ -105,7 +105,7 @@ flags! {
         const DETOURED = 1 << 2;
         /// The record is in the table of young flows, which it never leaves for a map.
         const YOUNG = 1 << 3;
-        /// It is young, and was dialled to an address of the node's, as only `--fast-path=all` allows.
+        /// It is young, and is addressed to an address of the node's, as only `--fast-path=all` allows.
         const TO_THE_NODE = 1 << 4;
     }
 }

@@ -43,7 +43,7 @@ impl FastPath {
 
 flags! {
     /// What keeps all of the node's flows from the fast path.
-    Obstacles {
+    FastPathBlockers {
         /// The node has IPsec policies, which only the stack applies.
         const IPSEC = 1;
     }
@@ -130,7 +130,7 @@ pub struct Settings {
     /// The programs open flows past netfilter only while an agent renews this.
     pub lease: Lease,
     pub clearance: Clearance,
-    pub obstacles: Obstacles,
+    pub obstacles: FastPathBlockers,
     pub unfiltered_bridges: UnfilteredBridges,
     /// Not 0 while the flows are copied to other maps. New ones take the kernel path.
     pub is_frozen: u8,

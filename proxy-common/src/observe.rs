@@ -1,4 +1,4 @@
-//! What the programs tell the CLI: events for `trace`, counts for `top`, verdicts for `explain`.
+//! What the programs tell the CLI: events for `trace`, counts for `top`, results for `explain`.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -36,10 +36,10 @@ pub struct EventKind(u16);
 impl EventKind {
     pub const OPENED: Self = Self(0);
     /// The handshake is complete, or the UDP answered.
-    pub const CONFIRMED: Self = Self(1);
+    pub const ANSWERED: Self = Self(1);
     pub const CLOSED: Self = Self(2);
     /// Its backend had gone, and it is about to pick again.
-    pub const HEALED: Self = Self(3);
+    pub const RESELECTED: Self = Self(3);
     /// A packet was dropped or refused.
     pub const STOPPED: Self = Self(4);
     /// An ICMP error has said that the backend's port is closed.
@@ -61,10 +61,10 @@ pub struct Event {
     pub reason: u16,
 }
 
-/// One CPU's counts for one Service port, while `top` listens.
+/// The counts for one Service port, while `top` listens.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
-pub struct Tally {
+pub struct ServiceStats {
     pub flows: u64,
     pub packets: u64,
     pub bytes: u64,
@@ -99,4 +99,4 @@ impl Explanation {
     pub const OFFSET: usize = 16;
 }
 
-assert_size!(Lease = 4, Event = 72, Tally = 32, Explanation = 96);
+assert_size!(Lease = 4, Event = 72, ServiceStats = 32, Explanation = 96);

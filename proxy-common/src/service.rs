@@ -68,7 +68,7 @@ flags! {
     }
 }
 
-/// A socket that clients dial. The agent settles all policy, and the programs only look it up.
+/// A socket that clients connect to. The agent settles all policy, and the programs only look it up.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 #[repr(C)]
 pub struct Frontend {
@@ -199,7 +199,7 @@ impl PassedOver {
 /// An endpoint's standing in one Service port.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
 #[repr(C)]
-pub struct Member {
+pub struct EndpointStatus {
     pub state: EndpointState,
     pub passed_over: PassedOver,
     pub weight: u16,
@@ -207,7 +207,7 @@ pub struct Member {
     pub since: u32,
 }
 
-impl Member {
+impl EndpointStatus {
     pub const DEFAULT_WEIGHT: u16 = 100;
 
     pub fn is_passed_over(&self) -> bool {
@@ -220,7 +220,7 @@ impl Member {
     }
 }
 
-impl From<EndpointState> for Member {
+impl From<EndpointState> for EndpointStatus {
     fn from(state: EndpointState) -> Self {
         Self {
             state,
@@ -230,7 +230,7 @@ impl From<EndpointState> for Member {
     }
 }
 
-impl Deref for Member {
+impl Deref for EndpointStatus {
     type Target = EndpointState;
 
     fn deref(&self) -> &EndpointState {
@@ -342,7 +342,7 @@ impl<const N: usize> Text<N> {
 assert_size!(
     Frontend = 8,
     Service = 24,
-    Member = 8,
+    EndpointStatus = 8,
     Slot = 12,
     BackendKey = 24,
     Range = 24,

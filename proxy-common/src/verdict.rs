@@ -30,7 +30,7 @@ pub const TERM: u32 = 990;
 #[repr(C)]
 pub struct Pair {
     /// With no source port.
-    dialled: Tuple,
+    original: Tuple,
     backend: Address,
     backend_port: u32,
     /// Where the client's packets come in.
@@ -38,9 +38,9 @@ pub struct Pair {
 }
 
 impl Pair {
-    pub fn set(&mut self, device: u32, dialled: &Tuple, backend: &L4Addr) {
-        self.dialled = *dialled;
-        self.dialled.source_port = 0;
+    pub fn set(&mut self, device: u32, original: &Tuple, backend: &L4Addr) {
+        self.original = *original;
+        self.original.source_port = 0;
         (self.backend, self.backend_port) = (backend.address, backend.port.into());
         self.device = device;
     }
@@ -48,7 +48,7 @@ impl Pair {
     pub fn digest(&self) -> u64 {
         let [high, low]: [u64; 2] = bytemuck::cast(self.backend);
         let rest = u64::from(self.device) << 16 | u64::from(self.backend_port);
-        self.dialled.digest() ^ (high ^ low).rotate_left(7) ^ rest
+        self.original.digest() ^ (high ^ low).rotate_left(7) ^ rest
     }
 }
 
@@ -109,7 +109,7 @@ pub struct Pace {
 }
 
 impl Pace {
-    /// Counts a flow, and gives the number of those that came shortly before it.
+    /// Counts a flow, and returns the number of those that came shortly before it.
     pub fn count(&mut self, client: u16, now: Instant) -> u32 {
         let age = now.since(self.since);
         if age >= TERM {

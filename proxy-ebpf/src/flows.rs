@@ -101,7 +101,7 @@ global!(
             !is_over && may_move && flow.service != ServiceId::NONE && !is_served(cx, flow);
         if is_astray && flow.is_unknown_to_conntrack() {
             count(Counter::FlowsHealed);
-            observe::flow(cx, flow, EventKind::HEALED);
+            observe::flow(cx, flow, EventKind::RESELECTED);
         }
         let may_have_lost_reverse = !flow.mode.intersects(Mode::KEPT | Mode::YOUNG);
         if is_over || is_astray || may_have_lost_reverse && !reverse::renew(cx, flow) {
@@ -240,7 +240,7 @@ global!(
 #[inline(always)]
 pub fn report(cx: &Context, flow: &Flow, before: Phase) {
     match flow.phase(cx.key.protocol) {
-        Phase::Open if before == Phase::Opening => observe::flow(cx, flow, EventKind::CONFIRMED),
+        Phase::Open if before == Phase::Opening => observe::flow(cx, flow, EventKind::ANSWERED),
         Phase::Closed if before != Phase::Closed => observe::flow(cx, flow, EventKind::CLOSED),
         _ => {}
     }

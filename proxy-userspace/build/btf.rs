@@ -11,7 +11,7 @@ const TYPEDEF: u32 = 8;
 const START: [u8; 8] = [0x9f, 0xeb, 1, 0, 24, 0, 0, 0];
 const HEADER: usize = 24;
 
-/// The types keep their numbers, and the section its size. Gives `None` for an object with no
+/// The types keep their numbers, and the section its size. Returns `None` for an object with no
 /// BTF, or with a kind of type that is not known here.
 pub fn unwrap_newtypes(object: &mut [u8]) -> Option<()> {
     let start = object.windows(START.len()).position(|it| it == START)?;

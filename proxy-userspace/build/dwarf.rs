@@ -10,7 +10,7 @@ const NAMES: usize = 0x3e;
 const OFFSET: usize = 0x18;
 const SIZE: usize = 0x20;
 
-/// The sections keep their numbers, and their table stays last. Gives `None` for what is no ELF file.
+/// The sections keep their numbers, and their table stays last. Returns `None` for what is no ELF file.
 pub fn strip(object: &[u8]) -> Option<Vec<u8>> {
     let mut table = object.get(number::<8>(object, TABLE)?..)?.to_vec();
     let (headers, _) = table.as_chunks_mut::<SECTION_HEADER>();

@@ -217,8 +217,8 @@ impl Failover {
             }
         }
         self.asked = asked;
-        let mut findings = self.samples.follow(listed, now, |dialled| {
-            samples::look(&self.maps, conntrack, dialled)
+        let mut findings = self.samples.follow(listed, now, |original| {
+            samples::look(&self.maps, conntrack, original)
                 .inspect_err(|error| debug!("looking at a sampled flow: {error:#}"))
                 .ok()?
         });
@@ -227,7 +227,7 @@ impl Failover {
         // The clients that have had answers, by frontend and backend.
         let mut served = HashMap::<_, Vec<Address>>::new();
         for it in findings {
-            let frontend = self.view.frontend(it.dialled.to());
+            let frontend = self.view.frontend(it.original.to());
             match (self.case(it.backend, now), it.state) {
                 (None, _) => {}
                 (Some(case), State::Waiting) => case.ask(now),
@@ -254,7 +254,7 @@ impl Failover {
         Ok(())
     }
 
-    /// Starts the probes that are due, and gives the backends that are to be passed over.
+    /// Starts the probes that are due, and returns the backends that are to be passed over.
     fn judge(&mut self, now: Instant) -> Silent {
         let date = Timestamp::now().as_second().try_into().unwrap_or(u32::MAX);
         let checks_idle = self.view.count_backends() <= MOST_IDLE;

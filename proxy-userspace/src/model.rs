@@ -35,7 +35,7 @@ pub trait Object: DeserializeOwned + Send {
 
     fn metadata(&self) -> &Metadata;
 
-    /// Gives `None` for an object that is to be ignored. What is wrong goes to `problems`, and
+    /// Returns `None` for an object that is to be ignored. What is wrong goes to `problems`, and
     /// costs as little of the object as it can.
     fn compact(self, problems: &mut Problems) -> Option<Self::Compact>;
 

@@ -158,8 +158,8 @@ impl Nat {
         self.is_written = false;
         let wanted = self.layout.whole();
         let generation = self.table.generation()?;
-        let mended = read(&mut self.table).and_then(|found| self.write(found.as_ref(), &wanted));
-        let count = match mended {
+        let repaired = read(&mut self.table).and_then(|found| self.write(found.as_ref(), &wanted));
+        let count = match repaired {
             Ok(count) => count,
             Err(error) => {
                 // Only the clients' affinity and the counters are lost.

@@ -61,7 +61,7 @@ impl Takeover {
         }
     }
 
-    /// Gives the time until the next look.
+    /// Returns the time until the next look.
     fn look(&mut self, evicted: &impl Fn()) -> Result<Duration> {
         let found = rules::find()?.join(", ");
         let ipvs_device = ipvs::device();
@@ -115,7 +115,7 @@ impl Takeover {
         Ok(())
     }
 
-    /// Gives whether that is news.
+    /// Returns whether that is news.
     fn complain(&mut self, complaint: String) -> bool {
         let is_news = self.complaint != complaint;
         if is_news {

@@ -53,7 +53,7 @@ pub const ALLOWANCES: &[Allowance] = &[
         },
     },
     Allowance {
-        case: "The node dials an externalIP or LoadBalancer IP that has no endpoints",
+        case: "The node connects to an externalIP or LoadBalancer IP that has no endpoints",
         modes: &[Iptables],
         covers: |it| {
             it.path.client == Client::Host

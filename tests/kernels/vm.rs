@@ -16,7 +16,8 @@ const INSTALL: &str = "`cargo xtask test --kernels` installs it";
 pub const ENDED: &str = "the script ended with ";
 
 const LAB_PROGRAMS: &str = "bpftool bridge cat conntrack ethtool ip ip6tables ip6tables-restore \
-    ip6tables-save ipset iptables iptables-restore iptables-save ls modprobe nft nsenter setpriv ss tc unshare";
+    ip6tables-save ipset iptables iptables-restore iptables-save ls modprobe nft nsenter nstat \
+    setpriv ss tc unshare";
 /// What `iptables` reads as it runs.
 pub const IPTABLES_FILES: [&str; 2] = ["/usr/lib/x86_64-linux-gnu/xtables", "/etc/protocols"];
 /// Under `kernel/` among the modules. The others would only make the boot slow.

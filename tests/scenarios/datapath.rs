@@ -5,9 +5,9 @@ pub mod direct_return;
 pub mod fast_path;
 pub mod firewall;
 pub mod flows;
-pub mod go_betweens;
 pub mod hairpin;
 pub mod host;
+pub mod middleboxes;
 pub mod overload;
 pub mod packets;
 pub mod reuse;
@@ -20,7 +20,7 @@ pub fn scenarios() -> Vec<lab::Scenario> {
         fast_path::scenarios(),
         firewall::scenarios(),
         flows::scenarios(),
-        go_betweens::scenarios(),
+        middleboxes::scenarios(),
         hairpin::scenarios(),
         host::scenarios(),
         overload::scenarios(),

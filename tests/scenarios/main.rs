@@ -6,13 +6,11 @@
 mod agent;
 mod cli;
 mod datapath;
-mod echo;
 mod instruments;
 mod lifecycle;
 mod neighbours;
-mod operator;
 mod services;
-mod survey;
+mod support;
 
 fn main() -> std::process::ExitCode {
     let topics = [

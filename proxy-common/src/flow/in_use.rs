@@ -40,7 +40,7 @@ impl InUse {
         self.has(Role::OWNED) || self.has(Role::PASSING)
     }
 
-    /// Whether every record is of an owned flow that neither comes from the node nor was dialled to it.
+    /// Whether every record is of an owned flow that neither comes from the node nor is addressed to it.
     /// Then no packet from the node or to it has anything to do with one.
     pub fn has_only_pods_flows(self) -> bool {
         self.has_only(&[YOUNG, Role::OWNED.0.into()])

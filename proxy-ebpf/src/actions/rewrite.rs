@@ -66,13 +66,13 @@ pub fn tcp_or_udp<F: Frame>(frame: F, ip: &Ip, to: &Tuple, is_routed: bool) -> O
         } else {
             TCP_CHECKSUM_AT
         };
-    frame.mend_checksum(checksum, Change { addresses, message }, is_udp)
+    frame.update_checksum(checksum, Change { addresses, message }, is_udp)
 }
 
 /// SCTP's CRC covers the ports but no addresses.
 #[inline(always)]
 fn sctp<F: Frame>(frame: F, ip: &Ip, to: &Tuple, is_routed: bool) -> Option<()> {
-    // Mending the CRC takes the whole message's length, which no fragment tells.
+    // Updating the CRC takes the whole message's length, which no fragment tells.
     if ip.part != Part::Whole {
         return None;
     }
@@ -122,7 +122,7 @@ fn error<F: Frame>(frame: F, packet: &Packet, to: &Tuple, is_routed: bool) -> Op
         change.addresses = outer;
         change.message = change.message + addresses;
     }
-    frame.mend_checksum(ip.payload_offset + ICMP_CHECKSUM_AT, change, false)
+    frame.update_checksum(ip.payload_offset + ICMP_CHECKSUM_AT, change, false)
 }
 
 #[inline(always)]
@@ -148,7 +148,7 @@ fn set_outer<F: Frame>(
     Some(change)
 }
 
-/// Gives the change to the addresses alone.
+/// Returns the change to the addresses alone.
 #[inline(always)]
 fn set_addresses<F: Frame>(
     frame: F,

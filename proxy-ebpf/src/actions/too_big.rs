@@ -23,7 +23,7 @@ use crate::{
 const HOP_LIMIT: u8 = 64;
 
 global!(
-    /// Gives `None` for a packet that must not be answered, and if the kernel refuses a step.
+    /// Returns `None` for a packet that must not be answered, and if the kernel refuses a step.
     pub fn answer(skb: Skb, cx: &mut Context) -> Option<()> {
         let packet = &cx.packet;
         if packet.kind != Kind::Transport

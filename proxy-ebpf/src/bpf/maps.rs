@@ -19,9 +19,11 @@ use proxy_common::{
     flow::{Flow, InUse, ReverseEntry},
     net::{Address, Datagram, DatagramKey, L4Addr, Tuple},
     node::{AddressRole, Attachment, Device, DeviceRole, Settings},
-    observe::{Event, Lease, Tally},
+    observe::{Event, Lease, ServiceStats},
     request::{Ask, Request},
-    service::{BackendKey, Frontend, Member, Service, ServiceId, ServiceName, Slot, Target},
+    service::{
+        BackendKey, EndpointStatus, Frontend, Service, ServiceId, ServiceName, Slot, Target,
+    },
     young::{self, Bucket, Record},
 };
 
@@ -77,7 +79,7 @@ pub static SERVICES: Sparse<ServiceId, Service, MAX_SERVICE_PORTS> = Sparse::new
 #[btf_map(name = "service_names")]
 static SERVICE_NAMES: Sparse<ServiceId, ServiceName, MAX_SERVICE_PORTS> = Sparse::new();
 growing!(BACKENDS "backends_ref" => "backends": Slot, L4Addr, MANY);
-growing!(ENDPOINTS "endpoints_ref" => "endpoints": BackendKey, Member, MANY);
+growing!(ENDPOINTS "endpoints_ref" => "endpoints": BackendKey, EndpointStatus, MANY);
 growing!(
     /// The sockets of all Services' endpoints.
     TARGETS "targets_ref" => "targets": L4Addr, Target, MANY
@@ -87,7 +89,7 @@ static RANGES: LpmTrie<InRange, u8, MAX_FRONTENDS> = LpmTrie::new();
 growing!(MAGLEV "maglev_ref" => "maglev": Slot, MaglevPage, FEW);
 growing!(
     /// The address of the node that an endpoint is on, for Services with direct server return.
-    HOMES "homes_ref" => "homes": BackendKey, Address, FEW
+    BACKEND_NODES "homes_ref" => "homes": BackendKey, Address, FEW
 );
 /// The addresses of the cluster's nodes, as a set, while any Service has direct server return.
 #[btf_map(name = "nodes")]
@@ -109,7 +111,7 @@ growing!(
 );
 /// The CPUs share it, since a copy for each would take 128 KiB while nobody listens.
 #[btf_map(name = "tallies")]
-pub static TALLIES: LruHashMap<ServiceId, Tally, 4096> = LruHashMap::new();
+pub static SERVICE_STATS: LruHashMap<ServiceId, ServiceStats, 4096> = LruHashMap::new();
 #[btf_map(name = "events")]
 pub static EVENTS: RingBuf<Event, { 1 << 18 }> = RingBuf::new();
 
@@ -194,7 +196,7 @@ pub fn count_many(counter: Counter, packets: u64) {
     }
 }
 
-/// Adds to a number that CPUs share, and gives what it was before.
+/// Adds to a number that CPUs share, and returns what it was before.
 #[inline(always)]
 pub fn fetch_add<T: Pod>(shared: &mut T, more: T) -> T {
     // SAFETY: A reference is valid and aligned. `AtomicU32` has no `fetch_add` on this target.

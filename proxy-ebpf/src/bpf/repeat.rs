@@ -4,7 +4,7 @@ use core::{ffi::c_void, ptr};
 
 use aya_ebpf::helpers::bpf_loop;
 
-/// Calls `is_done` with 0, 1 and so on, until it gives `true` or has had `rounds` rounds.
+/// Calls `is_done` with 0, 1 and so on, until it returns `true` or has had `rounds` rounds.
 #[inline(always)]
 pub fn until<F: FnMut(u32) -> bool>(rounds: u32, mut is_done: F) {
     extern "C" fn round<F: FnMut(u32) -> bool>(number: u32, is_done: &mut F) -> i64 {

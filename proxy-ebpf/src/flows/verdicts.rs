@@ -45,7 +45,7 @@ pub fn remove(cx: &Context) {
     let _ = VERDICTS.remove(&cx.pair);
 }
 
-/// Counts the context's packet as a new flow, and gives the number of its like shortly before.
+/// Counts the context's packet as a new flow, and returns the number of its like shortly before.
 #[inline(always)]
 pub fn count_flow(cx: &Context) -> u32 {
     let mut like = cx.packet.tuple;

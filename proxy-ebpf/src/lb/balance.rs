@@ -6,7 +6,7 @@ use proxy_common::{
     counter::Counter,
     net::{Address, L4Addr, Tuple},
     node::{AddressRole, DeviceRole, LOOPBACK},
-    service::{BackendKey, ClientKind, ClientPolicy, Frontend, Member, ServiceId},
+    service::{BackendKey, ClientKind, ClientPolicy, EndpointStatus, Frontend, ServiceId},
     time::Instant,
 };
 
@@ -52,7 +52,7 @@ pub fn client_kind(source: &Address, device: u32) -> ClientKind {
 }
 
 #[inline(always)]
-pub fn state_of(service: ServiceId, backend: &L4Addr) -> Member {
+pub fn state_of(service: ServiceId, backend: &L4Addr) -> EndpointStatus {
     let key = BackendKey::new(service, backend.address, backend.port);
     ENDPOINTS.find(&key).copied().unwrap_or_default()
 }

@@ -5,14 +5,14 @@ use proxy_common::{
     counter::Counter,
     flow::{Flow, Role},
     net::L4Addr,
-    observe::{Event, EventKind, Lease, Tally},
+    observe::{Event, EventKind, Lease, ServiceStats},
     service::ServiceId,
 };
 
 use crate::{
     bpf::{
         global::{global, scalar},
-        maps::{EVENTS, LISTENERS, TALLIES, fetch_add, value},
+        maps::{EVENTS, LISTENERS, SERVICE_STATS, fetch_add, value},
     },
     context::Context,
     packet::{frame::Frame as _, headers::Icmp, skb::Skb},
@@ -34,7 +34,7 @@ fn listens(cx: &Context, listener: u32) -> bool {
 #[inline(always)]
 pub fn packet(cx: &Context) {
     if listens(cx, Lease::TOP) {
-        tally(cx, cx.service, EventKind::CONFIRMED);
+        add_to_stats(cx, cx.service, EventKind::ANSWERED);
     }
 }
 
@@ -43,7 +43,7 @@ pub fn packet(cx: &Context) {
 pub fn flow(cx: &Context, flow: &Flow, what: EventKind) {
     // The first packet of any other flow passes netfilter, and is counted there.
     if what == EventKind::OPENED && flow.role == Role::OWNED && listens(cx, Lease::TOP) {
-        tally(cx, flow.service, what);
+        add_to_stats(cx, flow.service, what);
     }
     if listens(cx, Lease::TRACE) {
         trace_flow(cx, flow, what);
@@ -59,21 +59,21 @@ pub fn stopped(cx: &Context, reason: Counter) {
 
 global!(
     /// What is neither a new flow nor a drop is a packet that was served.
-    fn tally(cx: &Context, service: ServiceId, what: EventKind) {
+    fn add_to_stats(cx: &Context, service: ServiceId, what: EventKind) {
         if service == ServiceId::NONE {
             return;
         }
-        let found = TALLIES.get_ptr_mut(service).or_else(|| {
-            let _ = TALLIES.insert(service, Tally::default(), BPF_NOEXIST.into());
-            TALLIES.get_ptr_mut(service)
+        let found = SERVICE_STATS.get_ptr_mut(service).or_else(|| {
+            let _ = SERVICE_STATS.insert(service, ServiceStats::default(), BPF_NOEXIST.into());
+            SERVICE_STATS.get_ptr_mut(service)
         });
-        let Some(tally) = value(found) else { return };
+        let Some(stats) = value(found) else { return };
         match what {
-            EventKind::OPENED => _ = fetch_add(&mut tally.flows, 1),
-            EventKind::STOPPED => _ = fetch_add(&mut tally.drops, 1),
+            EventKind::OPENED => _ = fetch_add(&mut stats.flows, 1),
+            EventKind::STOPPED => _ = fetch_add(&mut stats.drops, 1),
             _ => {
-                fetch_add(&mut tally.packets, 1);
-                fetch_add(&mut tally.bytes, u64::from(cx.packet.ip.length));
+                fetch_add(&mut stats.packets, 1);
+                fetch_add(&mut stats.bytes, u64::from(cx.packet.ip.length));
             }
         }
     }
@@ -97,7 +97,7 @@ global!(
     fn trace_stopped(cx: &Context, reason: Counter) {
         let service = cx.service;
         if listens(cx, Lease::TOP) {
-            tally(cx, service, EventKind::STOPPED);
+            add_to_stats(cx, service, EventKind::STOPPED);
         }
         if listens(cx, Lease::TRACE) {
             emit(&Event {

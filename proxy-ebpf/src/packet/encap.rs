@@ -40,7 +40,7 @@ impl DsrHeader {
         Self {
             magic: MAGIC,
             version: VERSION,
-            is_update: (flow.role == Role::UNWRAPPED).into(),
+            is_update: (flow.role == Role::DECAPSULATED).into(),
             sent: flow.sent(),
             backend_port: Be16::new(flow.backend_port),
             backend: *cast_ref(&flow.backend),

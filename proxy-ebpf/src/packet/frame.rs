@@ -39,8 +39,8 @@ pub trait Frame: Copy {
         false
     }
 
-    /// Mends the transport checksum at `offset`. With `is_udp`, 0 there means that it has none.
-    fn mend_checksum(self, offset: u16, change: Change, is_udp: bool) -> Option<()>;
+    /// Updates the transport checksum at `offset`. With `is_udp`, 0 there means that it has none.
+    fn update_checksum(self, offset: u16, change: Change, is_udp: bool) -> Option<()>;
 
     /// Accounts for a change that no checksum within the packet cancels out.
     fn note_change(self, change: Sum);

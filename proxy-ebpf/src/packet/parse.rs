@@ -399,7 +399,7 @@ fn read_transport<F: Frame>(frame: F, offset: u16, packet: &mut Packet) -> Optio
     accept_transport(packet, header_length)
 }
 
-/// Gives the header's length.
+/// Returns the header's length.
 #[inline(always)]
 fn read_tcp_or_udp<F: Frame>(frame: F, offset: u16, packet: &mut Packet) -> Option<u16> {
     if packet.ip.protocol == Protocol::UDP {

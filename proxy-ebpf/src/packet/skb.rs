@@ -288,9 +288,9 @@ impl Frame for Skb {
 
     /// Only the kernel knows whether the field is final, or left for a NIC to finish.
     #[inline(always)]
-    fn mend_checksum(self, offset: u16, change: Change, is_udp: bool) -> Option<()> {
+    fn update_checksum(self, offset: u16, change: Change, is_udp: bool) -> Option<()> {
         let zero = if is_udp { BPF_F_MARK_MANGLED_0 } else { 0 };
-        let mend = |change: Sum, flags: u32| {
+        let update = |change: Sum, flags: u32| {
             let (offset, change) = (offset.into(), change.fold().into());
             succeeded(helper!(bpf_l4_csum_replace(
                 self.0,
@@ -300,8 +300,8 @@ impl Frame for Skb {
                 flags.into()
             )))
         };
-        mend(change.addresses, zero | BPF_F_PSEUDO_HDR)?;
-        mend(change.message, zero)
+        update(change.addresses, zero | BPF_F_PSEUDO_HDR)?;
+        update(change.message, zero)
     }
 
     /// Some NICs hand over a sum of the whole packet, and the stack checks against it.

@@ -57,7 +57,7 @@ impl Frame for Xdp {
     }
 
     #[inline(always)]
-    fn mend_checksum(self, offset: u16, change: Change, is_udp: bool) -> Option<()> {
+    fn update_checksum(self, offset: u16, change: Change, is_udp: bool) -> Option<()> {
         let change = change.addresses + change.message;
         self.with(offset, |checksum| {
             let _ = if is_udp {

@@ -24,7 +24,8 @@ use crate::{
     bpf::{
         global::global,
         maps::{
-            DEVICES, FLOWS, Find as _, HOMES, NODES, SERVICES, ask_agent, role_of, role_of_device,
+            BACKEND_NODES, DEVICES, FLOWS, Find as _, NODES, SERVICES, ask_agent, role_of,
+            role_of_device,
         },
     },
     context::Context,
@@ -138,7 +139,7 @@ global!(
     pub fn draft_relayed(cx: &mut Context) -> bool {
         flows::draft_as_chosen(cx, Role::RELAYED);
         let draft = &mut cx.draft;
-        let home = HOMES.find(&BackendKey::new(
+        let home = BACKEND_NODES.find(&BackendKey::new(
             draft.service,
             draft.backend,
             draft.backend_port,
@@ -315,7 +316,7 @@ global!(
         // first node has picked another backend for a packet that opens a flow, its choice stands.
         let mut known = FLOWS.find(&cx.key);
         let goes_on = known.as_deref_mut().is_some_and(|flow| {
-            flow.role == Role::UNWRAPPED
+            flow.role == Role::DECAPSULATED
                 && !(cx.packet.can_open() && flow.backend(&cx.key) != cx.choice.backend)
                 && flows::stands_for_client(cx, flow)
         });
@@ -359,7 +360,7 @@ global!(
         if let Some(other) = FLOWS.find(&cx.key) {
             flows::end(cx, other);
         }
-        flows::draft_as_chosen(cx, Role::UNWRAPPED);
+        flows::draft_as_chosen(cx, Role::DECAPSULATED);
         if !cx.packet.can_open() {
             cx.draft.set_sent(cx.dsr.sent);
         }
@@ -380,7 +381,7 @@ global!(
             cx.key = cx.packet.tuple.reversed();
             FLOWS.find(&cx.key)
         });
-        let Some(flow) = flow.filter(|flow| flow.role == Role::UNWRAPPED) else {
+        let Some(flow) = flow.filter(|flow| flow.role == Role::DECAPSULATED) else {
             return Exit::Spent;
         };
         cx.translated = cx.key;

@@ -65,7 +65,7 @@ pub fn decide(skb: Skb, cx: &mut Context, tag: Tag) -> Exit {
         return Exit::Onward;
     }
     filter::note(cx);
-    if cx.in_use.has(Role::WATCHED) || cx.in_use.has(Role::UNWRAPPED) {
+    if cx.in_use.has(Role::WATCHED) || cx.in_use.has(Role::DECAPSULATED) {
         see_reply(skb, cx);
     }
     cx.translated = cx.packet.tuple;
@@ -93,7 +93,7 @@ global!(
             .filter(|flow| !flow.is_unknown_to_conntrack())
         {
             // No packet of the client's follows a reset, to bring the first node its state update.
-            if flow.role == Role::UNWRAPPED && cx.packet.segment.control.contains(Control::RST) {
+            if flow.role == Role::DECAPSULATED && cx.packet.segment.control.contains(Control::RST) {
                 skb.receive_copy(Tag::STATE_UPDATE);
             }
             flows::track(cx, flow, Direction::Reply);

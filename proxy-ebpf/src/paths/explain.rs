@@ -10,7 +10,7 @@ use proxy_common::{
 use crate::{
     bpf::{
         global::{global, on_stack},
-        maps::{Find as _, HOMES, SETTINGS, role_of},
+        maps::{BACKEND_NODES, Find as _, SETTINGS, role_of},
     },
     context::Choice,
     lb::balance,
@@ -65,7 +65,10 @@ fn explain(it: &mut Explanation) -> Result<(), Counter> {
     let mut masquerades = it.policy.contains(ClientPolicy::MASQUERADE);
     if it.policy.contains(ClientPolicy::DIRECT_RETURN) {
         let key = BackendKey::new(choice.service, choice.backend.address, choice.backend.port);
-        if let Some(node) = HOMES.find(&key).filter(|_| settings.obstacles.is_empty()) {
+        if let Some(node) = BACKEND_NODES
+            .find(&key)
+            .filter(|_| settings.obstacles.is_empty())
+        {
             (it.relay, masquerades) = (*node, false);
         } else if balance::state_of(choice.service, &choice.backend)
             .contains(EndpointState::ON_THIS_NODE)

@@ -105,7 +105,7 @@ global!(
             let message = skb.with(tcp + TCP_SEQUENCE_AT, |field| {
                 Sum::replace::<2>(field, words)
             })?;
-            skb.mend_checksum(
+            skb.update_checksum(
                 tcp + TCP_CHECKSUM_AT,
                 Change {
                     message,

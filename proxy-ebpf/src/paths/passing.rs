@@ -1,9 +1,11 @@
 //! Corrects flows on the kernel path in two cases that conntrack cannot handle.
 //!
 //! Conntrack does not know the flows that the programs own, so it may give a new flow one of their
-//! tuples. That flow gets another source port on its way out, and its own back before netfilter
-//! sees a reply. And without bridge netfilter, conntrack never sees a reply from a backend on the
-//! client's own bridge. Such a reply is readdressed to the bridge, so that the node routes it.
+//! tuples. Sluice gives that flow another source port at egress, and restores the original before
+//! netfilter sees a reply.
+//!
+//! And without bridge netfilter, conntrack never sees a reply from a backend on the client's own
+//! bridge. Sluice readdresses such a reply to the bridge, so that the node routes it.
 
 use proxy_common::{
     counter::Counter,

@@ -1,4 +1,4 @@
-//! `--fast-path=policy` at egress: sees a trial come out of netfilter, and files its verdict.
+//! `--fast-path=policy` at egress: sees a trial packet leave netfilter, and stores its verdict.
 
 use proxy_common::{
     hop::NextHop,

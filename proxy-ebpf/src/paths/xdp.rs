@@ -50,7 +50,7 @@ scalar!(Replay, |replay| replay as u32, |wire| match wire {
     _ => Self::None,
 });
 
-/// Gives the verdict. As an `Option`, the compiler would store a register that was never set.
+/// Returns the verdict. As an `Option`, the compiler would store a register that was never set.
 #[inline(always)]
 pub fn replay(frame: Xdp, cx: &mut Context) -> u32 {
     if read(frame, cx).is_none() {

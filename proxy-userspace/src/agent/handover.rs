@@ -158,7 +158,7 @@ impl Handover {
         Ok(Lock::try_acquire()?.filter(|_| pins::is_root(&self.folder)))
     }
 
-    /// Gives false while the lock's holder has not noticed that the folder was removed. It still
+    /// Returns false while the lock's holder has not noticed that the folder was removed. It still
     /// writes, though the lock of a new folder would be free.
     fn follow_holder(&mut self) -> Result<bool> {
         if !pins::is_root(&self.folder) && Lock::is_held_on(&self.folder) {

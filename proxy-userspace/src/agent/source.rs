@@ -46,7 +46,7 @@ impl Lists {
         true
     }
 
-    /// Gives the cluster, and the changes that follow.
+    /// Returns the cluster, and the changes that follow.
     pub async fn complete(mut self) -> Result<(Cluster, mpsc::Receiver<Change>)> {
         loop {
             self.progress = match self.progress {

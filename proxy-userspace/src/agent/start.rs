@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, future::pending, net::IpAddr, sync::Arc};
 use anyhow::Result;
 use prometheus_client::registry::Registry;
 use proxy_common::{
-    node::{FastPath, Obstacles},
+    node::{FastPath, FastPathBlockers},
     observe::Lease,
     time::Timeouts,
 };
@@ -43,7 +43,7 @@ use crate::{
     node::{
         devices::{Devices, repairs::Repairs},
         tuning,
-        tuning::obstacles::IpsecWatcher,
+        tuning::ipsec::IpsecWatcher,
     },
     sweeper::{
         self, expiry,
@@ -212,7 +212,7 @@ impl Candidate {
 fn write_settings(
     maps: &Maps,
     config: &Config,
-    obstacles: Obstacles,
+    obstacles: FastPathBlockers,
     timeouts: Timeouts,
 ) -> Result<()> {
     maps.change_settings(|settings| {

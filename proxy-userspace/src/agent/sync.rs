@@ -87,7 +87,7 @@ pub async fn run(
     let mut burst = Vec::new();
     let mut glances = interval(GLANCE);
     glances.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    audience.metrics.queue(cluster.tally());
+    audience.metrics.queue(cluster.counts());
     loop {
         let start = Instant::now();
         audience

@@ -13,7 +13,7 @@ use crate::model::cluster::Change;
 /// Each thread holds this, shared, until it has dropped its part.
 static RUNNING: RwLock<()> = RwLock::const_new(());
 
-/// Runs a part on a thread of its own. The future gives its outcome, and dropping the future stops
+/// Runs a part on a thread of its own. The future returns its outcome, and dropping the future stops
 /// the part where it next waits.
 pub fn on_thread<F: Future<Output = Result<()>>>(
     name: &'static str,

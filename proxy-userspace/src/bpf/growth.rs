@@ -75,7 +75,7 @@ impl Current {
         }
     }
 
-    /// Pins the map again if it has been unpinned, and then gives the path.
+    /// Pins the map again if it has been unpinned, and then returns the path.
     pub fn repin(&self) -> Result<Option<PathBuf>> {
         let map = self.map.read().unwrap_or_else(PoisonError::into_inner);
         let pin = pins::maps().join(self.name);

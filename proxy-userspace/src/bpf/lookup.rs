@@ -19,29 +19,29 @@ pub fn as_node_port(socket: &L4Addr) -> L4Addr {
 
 impl Maps {
     /// One with an address of its own beats a NodePort.
-    pub fn frontend(&self, dialled: &L4Addr) -> Result<Option<Frontend>> {
-        let frontend = self.frontends.get(dialled)?;
+    pub fn frontend(&self, destination: &L4Addr) -> Result<Option<Frontend>> {
+        let frontend = self.frontends.get(destination)?;
         if frontend.is_none()
-            && let Some(role) = self.addresses.get(&dialled.address)?
+            && let Some(role) = self.addresses.get(&destination.address)?
             && role.intersects(HAS_NODE_PORTS)
         {
-            return self.frontends.get(&as_node_port(dialled));
+            return self.frontends.get(&as_node_port(destination));
         }
         Ok(frontend)
     }
 
-    /// Whether `dialled` is a frontend of a Service that has failover.
-    pub fn fails_over(&self, dialled: &L4Addr) -> Result<bool> {
-        let Some(frontend) = self.frontend(dialled)? else {
+    /// Whether `destination` is a frontend of a Service that has failover.
+    pub fn fails_over(&self, destination: &L4Addr) -> Result<bool> {
+        let Some(frontend) = self.frontend(destination)? else {
             return Ok(false);
         };
         let service = self.services.get(&frontend.service)?;
         Ok(service.is_some_and(|it| it.traits.contains(Traits::FAILS_OVER)))
     }
 
-    /// Whether `dialled` is a frontend whose flows may stay with `backend`.
-    pub fn keeps_flow(&self, dialled: &L4Addr, backend: &L4Addr) -> Result<bool> {
-        let Some(frontend) = self.frontend(dialled)? else {
+    /// Whether `destination` is a frontend whose flows may stay with `backend`.
+    pub fn keeps_flow(&self, destination: &L4Addr, backend: &L4Addr) -> Result<bool> {
+        let Some(frontend) = self.frontend(destination)? else {
             return Ok(false);
         };
         let member = BackendKey::new(frontend.service, backend.address, backend.port);

@@ -1,5 +1,5 @@
-//! A pinned array in the agent's own memory. The programs write it meanwhile, and only an atomic
-//! operation leaves their changes alone, which no call of `bpf(2)` is.
+//! A pinned array, mapped into the agent's memory. The programs write it concurrently, so the agent
+//! needs atomic operations, which `bpf(2)` does not offer.
 
 use std::{
     marker::PhantomData,

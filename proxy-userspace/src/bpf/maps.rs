@@ -16,7 +16,9 @@ use proxy_common::{
     fast::FastEntry,
     net::{Address, Datagram, DatagramKey, L4Addr, Tuple},
     node::{AddressRole, Attachment, Device, Settings},
-    service::{BackendKey, Frontend, Member, Range, Service, ServiceId, ServiceName, Slot, Target},
+    service::{
+        BackendKey, EndpointStatus, Frontend, Range, Service, ServiceId, ServiceName, Slot, Target,
+    },
 };
 
 use super::{
@@ -81,7 +83,7 @@ maps! {
     services: ServiceId => Service,
     service_names: ServiceId => ServiceName,
     backends: Slot => L4Addr,
-    endpoints: BackendKey => Member,
+    endpoints: BackendKey => EndpointStatus,
     targets: L4Addr => Target,
     ranges: Range => u8,
     maglev: Slot => MaglevPage,
@@ -122,7 +124,7 @@ impl Maps {
         })
     }
 
-    /// Pins again the growing maps that have been unpinned, and gives the paths.
+    /// Pins again the growing maps that have been unpinned, and returns the paths.
     pub(super) fn repin(&self) -> Result<Vec<PathBuf>> {
         let pins = self.growing().into_iter().map(Current::repin);
         pins.filter_map(Result::transpose).collect()

@@ -108,7 +108,7 @@ impl<K: Pod, V: Pod> Table<K, V> {
             .map(drop)
     }
 
-    /// Gives whether the entry was there. It never adds one.
+    /// Returns whether the entry was there. It never adds one.
     pub fn replace(&self, key: &K, mut value: V) -> Result<bool> {
         const ONLY_IF_PRESENT: u64 = 2;
         self.call_with(
@@ -119,7 +119,7 @@ impl<K: Pod, V: Pod> Table<K, V> {
         )
     }
 
-    /// Gives whether the entry was there.
+    /// Returns whether the entry was there.
     pub fn remove(&self, key: &K) -> Result<bool> {
         self.call(bpf_cmd::BPF_MAP_DELETE_ELEM, key, None)
     }
@@ -151,7 +151,7 @@ impl<K: Pod, V: Pod> Table<K, V> {
         }
     }
 
-    /// Writes the entries in order. Gives how many are written, and why the next one is not.
+    /// Writes the entries in order. Returns how many are written, and why the next one is not.
     pub fn put_all(&self, keys: &[K], values: &[V]) -> (usize, Result<()>) {
         let count = keys.len().min(values.len());
         let mut written = 0;
@@ -174,7 +174,7 @@ impl<K: Pod, V: Pod> Table<K, V> {
         }
     }
 
-    /// Gives whether there is more room now. Only the thread that adds entries may call it.
+    /// Returns whether there is more room now. Only the thread that adds entries may call it.
     fn grow(&self) -> Result<bool> {
         let Some(larger) = self.map.larger()? else {
             return Ok(false);
@@ -185,7 +185,7 @@ impl<K: Pod, V: Pod> Table<K, V> {
         self.map.replace(larger.into()).map(|()| true)
     }
 
-    /// Removes the entries in order. Gives how many are gone, and why the next one is not.
+    /// Removes the entries in order. Returns how many are gone, and why the next one is not.
     pub fn remove_all(&self, keys: &[K]) -> (usize, Result<()>) {
         let mut gone = 0;
         loop {

@@ -138,7 +138,7 @@ impl Drop for StandIn {
     }
 }
 
-/// Gives `None` after SIGTERM, which a container's first process would otherwise ignore.
+/// Returns `None` after SIGTERM, which a container's first process would otherwise ignore.
 pub fn until_stopped<T>(work: impl Future<Output = Result<T>>) -> Result<Option<T>> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()

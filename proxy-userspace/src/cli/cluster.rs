@@ -61,7 +61,7 @@ impl Command {
         is_plugin.then(|| Plugin::parse_from(arguments).command)
     }
 
-    /// Gives whether all is well.
+    /// Returns whether all is well.
     pub fn run(&self, out: &mut dyn Write) -> Result<bool> {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()

@@ -103,7 +103,7 @@ impl From<ProtocolFlag> for Protocol {
 }
 
 impl Command {
-    /// Gives false if the command asks a question, and the answer is no.
+    /// Returns false if the command asks a question, and the answer is no.
     pub fn run(&self, out: &mut dyn Write) -> Result<bool> {
         let maps = Maps::open()?;
         let printed = match self {

@@ -43,7 +43,7 @@ struct Line {
     detail: String,
 }
 
-/// Gives whether Sluice can work.
+/// Returns whether Sluice can work.
 pub fn run(Arguments { flags, output }: &Arguments, out: &mut dyn Write) -> Result<bool> {
     use Level::{Failure, Warning};
 

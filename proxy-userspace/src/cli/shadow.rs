@@ -67,7 +67,7 @@ fn duration(text: &str) -> Result<Duration, String> {
 }
 
 impl Command {
-    /// Gives whether no flow differs.
+    /// Returns whether no flow differs.
     pub fn run(&self, out: &mut dyn Write) -> Result<bool> {
         let report = as_agent::block_on(self.watch())?;
         report.print(self.output, out)?;

@@ -41,7 +41,7 @@ impl Row for Difference {
     }
 }
 
-/// Gives whether they agree.
+/// Returns whether they agree.
 pub fn run(Arguments { flags, output }: &Arguments, out: &mut dyn Write) -> Result<bool> {
     let mut config = flags.config()?;
     let maps = Maps::open()?;

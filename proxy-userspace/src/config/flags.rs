@@ -31,7 +31,7 @@ pub struct Flags {
     /// Which flows skip netfilter
     #[arg(long, value_enum, default_value_t)]
     pub fast_path: FastPathFlag,
-    /// Run the shortcut for transit traffic in native XDP on these devices
+    /// Run the fast path for transit traffic in native XDP on these devices
     #[arg(long, value_name = "DEV", value_delimiter = ',')]
     pub xdp: Vec<String>,
     /// How backends are picked for a Service that has no annotation sluice/algorithm

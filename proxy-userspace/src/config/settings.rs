@@ -174,7 +174,7 @@ impl Kind {
         }
     }
 
-    /// Gives `None` for a value that stands for the default, as most of kubeadm's file does.
+    /// Returns `None` for a value that stands for the default, as most of kubeadm's file does.
     pub fn check(self, value: Value) -> Result<Option<Value>, String> {
         let is_blank = match (self, &value) {
             (_, Value::Null) => true,

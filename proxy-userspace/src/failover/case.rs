@@ -179,7 +179,7 @@ impl Case {
         self.suspect_since.is_some_and(|since| now >= since + GRACE)
     }
 
-    /// Gives whether a probe is due. If so, its outcome must follow.
+    /// Returns whether a probe is due. If so, its outcome must follow.
     pub fn begin_probe(&mut self, now: Instant, checks_idle: bool) -> bool {
         let needed_at = if checks_idle { now } else { self.asked_at };
         let needs_check = (self.probed_at).is_none_or(|last| needed_at >= last + CHECK_EVERY);

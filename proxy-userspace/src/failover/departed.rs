@@ -385,10 +385,10 @@ fn reset(maps: &Maps, table: &mut Conntrack, connection: &Connection) -> Result<
 }
 
 /// An open connection answers any SYN with an acknowledgment (RFC 5961). This takes no raw socket.
-fn nudge(dialled: &Tuple) -> Result<()> {
+fn nudge(original: &Tuple) -> Result<()> {
     let (client, frontend) = (
-        dialled.from().addr(),
-        SocketAddr::new(dialled.destination.ip(), 0),
+        original.from().addr(),
+        SocketAddr::new(original.destination.ip(), 0),
     );
     let socket = Socket::new(
         Domain::for_address(client),
@@ -396,7 +396,7 @@ fn nudge(dialled: &Tuple) -> Result<()> {
         None,
     )?;
     setsockopt(&socket, sockopt::IpTransparent, &true)?;
-    socket.set_priority(NUDGE | u32::from(dialled.destination_port))?;
+    socket.set_priority(NUDGE | u32::from(original.destination_port))?;
     socket.bind(&frontend.into())?;
     match socket.connect(&client.into()) {
         Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error.into()),

@@ -16,7 +16,7 @@ const PATIENCE: Duration = Duration::from_secs(1);
 const ATTEMPT_EVERY: Duration = Duration::from_millis(250);
 
 /// Opens a TCP connection to the backend's port, and closes it. A refusal is an answer too, so it
-/// serves for UDP, which need not answer at all. Gives `None` if this node could not ask.
+/// serves for UDP, which need not answer at all. Returns `None` if this node could not ask.
 pub async fn answers(backend: L4Addr) -> Option<bool> {
     let attempt = async |number: u32| {
         sleep(ATTEMPT_EVERY * number).await;

@@ -6,7 +6,7 @@ use prometheus_client::{
     metrics::{family::Family, gauge::Gauge},
     registry::Registry,
 };
-use proxy_common::{net::L4Addr, service::Member};
+use proxy_common::{net::L4Addr, service::EndpointStatus};
 use tracing::{info, warn};
 
 use crate::model::route::ServicePort;
@@ -26,7 +26,7 @@ impl Report {
         Self { since }
     }
 
-    /// Takes ports as they were and as they are. Gives the backends that are newly passed over.
+    /// Takes ports as they were and as they are. Returns the backends that are newly passed over.
     pub fn change(&self, ports: &[[Option<Arc<ServicePort>>; 2]]) -> Vec<L4Addr> {
         let [before, after] = [0, 1].map(|side| {
             let mut passed_over = BTreeMap::new();
@@ -58,7 +58,7 @@ impl Report {
     }
 }
 
-fn labels(port: &str, backend: &L4Addr, member: Member) -> [(&'static str, String); 3] {
+fn labels(port: &str, backend: &L4Addr, member: EndpointStatus) -> [(&'static str, String); 3] {
     // The encoder escapes nothing, and a name in a file can be anything.
     let port = port.replace(|it: char| it.is_control() || "\"\\".contains(it), "?");
     [

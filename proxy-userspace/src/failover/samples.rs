@@ -28,13 +28,13 @@ pub enum State<T> {
 }
 
 pub struct Finding {
-    pub dialled: Tuple,
+    pub original: Tuple,
     pub backend: L4Addr,
     pub state: State<Answer>,
 }
 
 struct Sample {
-    dialled: Tuple,
+    original: Tuple,
     found_at: Instant,
     /// When it was last known to have no answer.
     waiting_at: Instant,
@@ -57,8 +57,8 @@ impl Samples {
         mut look: impl FnMut(&Tuple) -> Option<(L4Addr, State<()>)>,
     ) -> Vec<Finding> {
         let waiting_at = self.listed_at.replace(now).unwrap_or(now);
-        let new = listed.difference(&self.listed).map(|&dialled| Sample {
-            dialled,
+        let new = listed.difference(&self.listed).map(|&original| Sample {
+            original,
             found_at: now,
             waiting_at,
         });
@@ -70,7 +70,7 @@ impl Samples {
             if age < SLOWEST.min(2 * waited) {
                 return true;
             }
-            let Some((backend, state)) = look(&it.dialled) else {
+            let Some((backend, state)) = look(&it.original) else {
                 // The table has a sample a moment before conntrack has its flow.
                 return age.is_zero();
             };
@@ -78,13 +78,13 @@ impl Samples {
                 State::Waiting => State::Waiting,
                 State::Hidden => State::Hidden,
                 State::Answered(()) => State::Answered(Answer {
-                    client: it.dialled.source,
+                    client: it.original.source,
                     after: it.waiting_at,
                     is_late: waited >= LATE,
                 }),
             };
             findings.push(Finding {
-                dialled: it.dialled,
+                original: it.original,
                 backend,
                 state,
             });
@@ -99,7 +99,7 @@ impl Samples {
 pub fn look(
     maps: &Maps,
     conntrack: &mut Conntrack,
-    dialled: &Tuple,
+    original: &Tuple,
 ) -> Result<Option<(L4Addr, State<()>)>> {
     let state = |is_answered| {
         if is_answered {
@@ -108,15 +108,15 @@ pub fn look(
             State::Waiting
         }
     };
-    if let Some(flow) = (maps.flows.find(dialled)?).filter(|it| it.role == Role::RELAYED) {
+    if let Some(flow) = (maps.flows.find(original)?).filter(|it| it.role == Role::RELAYED) {
         // The backend's node tells of a handshake, but not of one query's answer.
-        let state = match dialled.protocol {
+        let state = match original.protocol {
             Protocol::TCP => state(!flow.reply.sent.is_empty()),
             _ => State::Hidden,
         };
-        return Ok(Some((flow.backend(dialled), state)));
+        return Ok(Some((flow.backend(original), state)));
     }
-    let entry = conntrack.find(dialled)?;
+    let entry = conntrack.find(original)?;
     Ok(entry.map(|it| (it.reply.from(), state(it.is_answered))))
 }
 

@@ -46,11 +46,11 @@ impl View {
     }
 
     /// One with an address of its own beats a NodePort.
-    pub fn frontend(&self, dialled: L4Addr) -> L4Addr {
-        if self.routes.contains_key(&dialled) {
-            dialled
+    pub fn frontend(&self, destination: L4Addr) -> L4Addr {
+        if self.routes.contains_key(&destination) {
+            destination
         } else {
-            as_node_port(&dialled)
+            as_node_port(&destination)
         }
     }
 

@@ -38,7 +38,7 @@ fn create(maps: &Maps, conntrack: &mut Conntrack, key: &Tuple, flow: &Flow) -> R
         .timeout(key.protocol, now, &timeouts)
         .saturating_sub(flow.idle(now));
     let translation = Translation {
-        dialled: *key,
+        original: *key,
         delivered: flow.delivered(key),
         is_answered: flow.phase(key.protocol) != Phase::Opening,
         is_half_closed: flow.phase(key.protocol) == Phase::HalfClosed,

@@ -1,4 +1,4 @@
-//! Lets a flow skip netfilter, if conntrack does nothing to it but what the programs have seen.
+//! Promotes a flow to the fast path, if conntrack applies only the NAT that the programs have seen.
 
 use anyhow::Result;
 use proxy_common::{

@@ -133,7 +133,7 @@ impl Watcher {
         })
     }
 
-    /// Gives whether the rules may have changed.
+    /// Returns whether the rules may have changed.
     fn glance(&mut self) -> (bool, Option<Legacy>) {
         let mut look = || {
             let generation = self.nftables.others_generation()?;
@@ -170,7 +170,7 @@ impl Watcher {
         }
     }
 
-    /// Gives whether it has read the rules.
+    /// Returns whether it has read the rules.
     fn read_if_due(&mut self, legacy: Option<Legacy>) -> bool {
         let is_due =
             (self.finding.is_none() || self.has_failed) && Instant::now() >= self.next_reading;

@@ -59,7 +59,7 @@ pub const LONGEST_SILENCE: Duration = PING_AFTER.saturating_add(PING_PATIENCE);
 const STREAM_WINDOW: u32 = 1 << 20;
 const AGENT: &str = concat!("sluice/", env!("CARGO_PKG_VERSION"));
 
-type Dialler = BoxCloneSyncService<Uri, MaybeHttpsStream<TokioIo<TcpStream>>, BoxError>;
+type Connector = BoxCloneSyncService<Uri, MaybeHttpsStream<TokioIo<TcpStream>>, BoxError>;
 
 /// Reads the certificates' files anew, so a client that replaces a failed one follows their rotation.
 pub fn new(config: &Config, proxy: Option<&Intercept>, metrics: ApiMetrics) -> Result<Client> {
@@ -91,7 +91,7 @@ fn build(
     if let Some(trust) = Trust::of(config, tls.crypto_provider().clone())? {
         tls.dangerous().set_certificate_verifier(Arc::new(trust));
     }
-    let dialler = dialler(proxy, &tls);
+    let connector = connector(proxy, &tls);
     let mut https = HttpsConnectorBuilder::new()
         .with_tls_config(tls)
         .https_or_http();
@@ -100,9 +100,9 @@ fn build(
         https = https.with_server_name_resolver(FixedServerNameResolver::new(name));
     }
     let https = if offers_http2 {
-        https.enable_all_versions().wrap_connector(dialler)
+        https.enable_all_versions().wrap_connector(connector)
     } else {
-        https.enable_http1().wrap_connector(dialler)
+        https.enable_http1().wrap_connector(connector)
     };
     let transport = legacy::Builder::new(TokioExecutor::new())
         .timer(TokioTimer::new())
@@ -134,8 +134,8 @@ fn build(
     Ok(Client::new(service, config.default_namespace))
 }
 
-/// Gives a stream that leads to the server.
-fn dialler(proxy: Option<&Intercept>, tls: &ClientConfig) -> Dialler {
+/// Returns a stream that leads to the server.
+fn connector(proxy: Option<&Intercept>, tls: &ClientConfig) -> Connector {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
@@ -144,7 +144,7 @@ fn dialler(proxy: Option<&Intercept>, tls: &ClientConfig) -> Dialler {
     tcp.set_keepalive_interval(Some(PING_PATIENCE / 3));
     tcp.set_tcp_user_timeout(Some(LONGEST_SILENCE));
     let Some(proxy) = proxy else {
-        return Dialler::new(tcp.map_response(MaybeHttpsStream::Http).map_err(Into::into));
+        return Connector::new(tcp.map_response(MaybeHttpsStream::Http).map_err(Into::into));
     };
     if proxy::is_socks(proxy) {
         let mut socks = SocksV5::new(proxy::url(proxy), tcp);
@@ -152,7 +152,7 @@ fn dialler(proxy: Option<&Intercept>, tls: &ClientConfig) -> Dialler {
             socks = socks.with_auth(user.to_owned(), password.to_owned());
         }
         let socks = socks.map_response(MaybeHttpsStream::Http);
-        return Dialler::new(socks.map_err(Into::into));
+        return Connector::new(socks.map_err(Into::into));
     }
     let https = HttpsConnectorBuilder::new().with_tls_config(tls.clone());
     let https = https.https_or_http().enable_http1().wrap_connector(tcp);
@@ -160,7 +160,7 @@ fn dialler(proxy: Option<&Intercept>, tls: &ClientConfig) -> Dialler {
     if let Some(credentials) = proxy.basic_auth() {
         tunnel = tunnel.with_auth(credentials.clone());
     }
-    Dialler::new(tunnel.map_err(Into::into))
+    Connector::new(tunnel.map_err(Into::into))
 }
 
 /// kube takes the line's end for a part of the token, and prefers a fixed token to the file.

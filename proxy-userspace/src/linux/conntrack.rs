@@ -132,7 +132,7 @@ impl Conntrack {
 
     /// Returns false if another entry has one of its tuples.
     pub fn create(&mut self, translation: &Translation) -> Result<bool> {
-        let header = header(NEW, Some(family_of(&translation.dialled)));
+        let header = header(NEW, Some(family_of(&translation.original)));
         let asked = self.netlink.ask(
             header.with(NLM_F_CREATE | NLM_F_EXCL),
             |request| translation.write(request),

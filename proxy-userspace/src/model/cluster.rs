@@ -40,7 +40,7 @@ pub enum Change {
 
 /// How many objects really changed.
 #[derive(Debug, Default)]
-pub struct Tally {
+pub struct ChangeCounts {
     pub services: u64,
     pub slices: u64,
     pub triggers: Vec<Trigger>,
@@ -126,11 +126,11 @@ impl Default for Listing {
 
 impl Cluster {
     /// Adds to `touched` the Services whose plans may have changed.
-    pub fn apply(&mut self, change: Change, touched: &mut BTreeSet<Name>) -> Tally {
-        let mut tally = Tally::default();
+    pub fn apply(&mut self, change: Change, touched: &mut BTreeSet<Name>) -> ChangeCounts {
+        let mut counts = ChangeCounts::default();
         match change {
             Change::Services(update) => update.apply(&mut self.services, |name, _, new| {
-                tally.services += 1;
+                counts.services += 1;
                 if new.is_some_and(Service::returns_directly) {
                     self.direct.insert(name.clone());
                 } else {
@@ -139,9 +139,11 @@ impl Cluster {
                 touched.insert(name.clone());
             }),
             Change::Slices(update) => update.apply(&mut self.slices, |name, old, new| {
-                tally.slices += 1;
+                counts.slices += 1;
                 let [before, trigger] = [old, new].map(|slice| slice?.trigger);
-                tally.triggers.extend(trigger.filter(|_| trigger != before));
+                counts
+                    .triggers
+                    .extend(trigger.filter(|_| trigger != before));
                 let [from, to] = [old, new].map(|slice| Some(&slice?.service));
                 if from != to {
                     refile(&mut self.slices_by_service, name, from, to);
@@ -168,7 +170,7 @@ impl Cluster {
             }
             Change::PeersUnwatched => self.peers = None,
         }
-        tally
+        counts
     }
 
     /// Adds to `touched` the Services of the backends that have fallen silent, or answer again.
@@ -190,8 +192,8 @@ impl Cluster {
     }
 
     /// Counts every object as changed.
-    pub fn tally(&self) -> Tally {
-        Tally {
+    pub fn counts(&self) -> ChangeCounts {
+        ChangeCounts {
             services: self.services.len() as u64,
             slices: self.slices.len() as u64,
             triggers: self

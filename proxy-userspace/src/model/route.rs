@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use proxy_common::{
     balance::Algorithm,
     net::L4Addr,
-    service::{EndpointState, Frontend, Member, ServiceName},
+    service::{EndpointState, EndpointStatus, Frontend, ServiceName},
 };
 
 use super::with_port;
@@ -26,7 +26,7 @@ pub struct ServicePort {
     /// See [`full_name`].
     pub name: Box<str>,
     /// Sorted.
-    pub endpoints: Box<[(L4Addr, Member)]>,
+    pub endpoints: Box<[(L4Addr, EndpointStatus)]>,
     pub source_ranges: Box<[IpNet]>,
     /// In milliseconds, or 0.
     pub affinity: u32,
@@ -35,7 +35,7 @@ pub struct ServicePort {
 }
 
 impl ServicePort {
-    pub fn member(&self, backend: &L4Addr) -> Option<&Member> {
+    pub fn member(&self, backend: &L4Addr) -> Option<&EndpointStatus> {
         let place = self.endpoints.binary_search_by_key(backend, |it| it.0);
         Some(&self.endpoints.get(place.ok()?)?.1)
     }

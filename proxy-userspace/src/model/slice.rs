@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::discovery::v1;
 use proxy_common::{
     net::Protocol,
-    service::{EndpointState, Member},
+    service::{EndpointState, EndpointStatus},
 };
 use serde::Deserialize;
 
@@ -125,7 +125,7 @@ impl Object for SliceObject {
             .filter_map(|(n, port)| port.compact(n, problems))
             .collect();
         let endpoints = self.endpoints.into_iter().flatten().enumerate();
-        let each = *weight.as_ref().unwrap_or(&Member::DEFAULT_WEIGHT);
+        let each = *weight.as_ref().unwrap_or(&EndpointStatus::DEFAULT_WEIGHT);
         let endpoints = endpoints.filter_map(|(n, it)| it.compact(n, is_v4, each, problems));
         Some(Slice {
             service,
@@ -139,7 +139,7 @@ impl Object for SliceObject {
 
 fn parse_weight(metadata: &Metadata) -> Result<u16, Problem> {
     let Some(text) = &metadata.annotations.weight else {
-        return Ok(Member::DEFAULT_WEIGHT);
+        return Ok(EndpointStatus::DEFAULT_WEIGHT);
     };
     text.parse().map_err(|_| {
         // An annotation may be 256 KiB long.

@@ -3,7 +3,8 @@
 //!
 //! A list has no gaps, and its order depends on nothing but its members, so a restart finds it as it
 //! would write it. In the order of addresses, one removal would move every later backend. Here each
-//! takes the first slot that is free in an order of its own, and a change moves about 2 ln n.
+//! takes the first slot that is free in an order of its own, and a change in a list of n backends
+//! moves about 2 ln n of them.
 
 use std::{mem, ops::RangeInclusive};
 

@@ -1,5 +1,5 @@
 //! The table's part in failover: it samples each backend's new flows, and it passes a backend over
-//! only under a lease. No packet of another Service's meets one rule more for that.
+//! only under a lease. The packets of other Services pass no extra rule.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -89,7 +89,7 @@ fn set(stem: &str, family: Family) -> String {
     format!("{stem}{}", family as u8)
 }
 
-/// The tuples, as dialled, of the last second's samples. [`Traffic::Asked`] counts them by backend.
+/// The original tuples of the last second's samples. [`Traffic::Asked`] counts them by backend.
 pub fn samples(table: &mut Table) -> Result<HashSet<Tuple>> {
     let mut tuples = HashSet::new();
     for family in FAMILIES {
@@ -158,7 +158,7 @@ pub(super) fn lay_out(node: &Node, contents: &mut Contents) -> Rule {
         sampling.extend(choices.map(|rule| rule.then(Verdict::Goto(SAMPLED))));
 
         let taken = add_set(SAMPLES, &[address, Datatype::Port]);
-        let dialled = [
+        let original = [
             Field::OriginalSource,
             SOURCE_PORT,
             Field::OriginalDestination,
@@ -168,7 +168,7 @@ pub(super) fn lay_out(node: &Node, contents: &mut Contents) -> Rule {
         // `nft` knows the port's type only once it knows the protocol.
         sampled.extend([Protocol::TCP, Protocol::UDP].map(|protocol| {
             let rule = Rule::of(family).protocol(protocol);
-            Traffic::Asked.count(rule.update(&dialled, &taken, SAMPLES_LAST), family)
+            Traffic::Asked.count(rule.update(&original, &taken, SAMPLES_LAST), family)
         }));
         Traffic::Asked.add_set(family, contents);
     }

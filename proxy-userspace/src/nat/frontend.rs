@@ -86,7 +86,7 @@ impl Frontend<'_> {
             .contains(ClientPolicy::DIRECT_RETURN)
     }
 
-    /// Whether a flow may go to the very socket that it was dialled to, and so stay untranslated.
+    /// Whether a flow may go to the very socket that it was sent to, and so stay untranslated.
     fn may_be_own_backend(&self) -> bool {
         self.route.port.endpoints.iter().any(|(backend, state)| {
             let may_be_here = state.intersects(State::ON_THIS_NODE | State::ON_UNKNOWN_NODE);
@@ -240,9 +240,9 @@ impl Frontend<'_> {
             return;
         }
         for (backend, state) in &self.route.port.endpoints {
-            let may_dial = frontend.kind != FrontendKind::CLUSTER_IP
+            let may_connect = frontend.kind != FrontendKind::CLUSTER_IP
                 || state.intersects(State::ON_THIS_NODE | State::ON_UNKNOWN_NODE);
-            if may_dial && state.belongs_in(State::IN_ANY_SET) {
+            if may_connect && state.belongs_in(State::IN_ANY_SET) {
                 part.address(Addresses::Hairpins, backend.address);
             }
         }

@@ -145,7 +145,7 @@ fn keep(wanted: &Wanted, relies_on: InPlace, reading: Reading) -> Outcome {
         let homes = plan.homes.iter().map(|chain| format!("{table} {chain}"));
         outcome.homes.extend(homes);
         if !plan.words.is_empty() {
-            match with_retries(|| mend(table, &places)) {
+            match with_retries(|| repair(table, &places)) {
                 Ok(left) => {
                     outcome.changed.push(table.to_string());
                     plan = left;
@@ -162,8 +162,8 @@ fn with_retries<T>(work: impl Fn() -> Result<T>) -> Result<T> {
     (1..ATTEMPTS).fold(work(), |outcome, _| outcome.or_else(|_| work()))
 }
 
-/// Gives the plan for the table as it is afterwards.
-fn mend(table: &dyn Table, places: &[Place]) -> Result<Plan> {
+/// Returns the plan for the table as it is afterwards.
+fn repair(table: &dyn Table, places: &[Place]) -> Result<Plan> {
     let look = || anyhow::Ok(Plan::new(places, &survey::read(table, Reading::Thorough)?));
     let names = plan::chains(places);
     table.edit(&names, &|chains| Plan::new(places, chains).edit)?;

@@ -4,7 +4,7 @@ use proptest::{collection::vec, prelude::*};
 use proxy_common::{
     balance::Algorithm,
     net::{L4Addr, Protocol},
-    service::{ClientPolicy, EndpointState, Frontend, FrontendKind, Member, PassedOver},
+    service::{ClientPolicy, EndpointState, EndpointStatus, Frontend, FrontendKind, PassedOver},
 };
 
 use super::*;
@@ -26,7 +26,7 @@ fn route(states: &[u8], policies: [u8; 3], affinity: u32, algorithm: Algorithm) 
     let endpoint = |(host, &bits): (u8, &u8)| {
         (
             socket([10, 244, 0, host], 80),
-            Member {
+            EndpointStatus {
                 weight: u16::from(bits % 3) + 1,
                 passed_over: PassedOver::from_bits_truncate(bits << 3 & !bits & 0x60),
                 ..EndpointState::from_bits_retain(bits).into()

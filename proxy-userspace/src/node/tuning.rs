@@ -2,7 +2,7 @@
 //!
 //! Services work without them, so one that cannot be made is only a warning.
 
-pub mod obstacles;
+pub mod ipsec;
 mod sysctls;
 
 use std::{fs, time::Duration};

@@ -11,7 +11,9 @@ use std::{
 use anyhow::Result;
 use proxy_common::{
     net::L4Addr,
-    service::{BackendKey, Frontend, Member, PassedOver, Service, ServiceId, ServiceName, Slot},
+    service::{
+        BackendKey, EndpointStatus, Frontend, PassedOver, Service, ServiceId, ServiceName, Slot,
+    },
 };
 use serde::Serialize;
 
@@ -184,7 +186,7 @@ impl Facts {
         })?;
         stores.endpoints.read(&mut |key, member| {
             self.add_member("endpoint", key, words!(member.state));
-            if member.weight != Member::DEFAULT_WEIGHT {
+            if member.weight != EndpointStatus::DEFAULT_WEIGHT {
                 self.add_member("weight of", key, member.weight);
             }
         })?;

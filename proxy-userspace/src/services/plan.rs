@@ -17,7 +17,8 @@ use proxy_common::{
     net::{Address, Family, L4Addr, Protocol},
     node::AddressRole,
     service::{
-        ClientPolicy, EndpointState, Frontend, FrontendKind, Member, ServiceName, Text, Traits,
+        ClientPolicy, EndpointState, EndpointStatus, Frontend, FrontendKind, ServiceName, Text,
+        Traits,
     },
 };
 
@@ -48,7 +49,7 @@ pub struct PortPlan {
     /// Their `service` is for the reconciler to fill in.
     pub frontends: Vec<(L4Addr, Frontend)>,
     /// Eligible or not.
-    pub endpoints: BTreeMap<L4Addr, Member>,
+    pub endpoints: BTreeMap<L4Addr, EndpointStatus>,
     pub source_ranges: Vec<IpNet>,
     /// In milliseconds, or 0.
     pub affinity: u32,

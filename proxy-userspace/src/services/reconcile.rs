@@ -26,7 +26,7 @@ use foldhash::fast::RandomState;
 use proxy_common::{
     net::{Address, L4Addr},
     node::AddressRole,
-    service::{EndpointState, Frontend, Member, ServiceId, Target},
+    service::{EndpointState, EndpointStatus, Frontend, ServiceId, Target},
 };
 
 use self::{
@@ -97,7 +97,7 @@ struct Footprint {
 impl Footprint {
     fn targets(&self) -> Vec<(L4Addr, Target)> {
         let endpoints = self.ports.iter().flat_map(|port| &port.endpoints);
-        let target = |(socket, state): &(L4Addr, Member)| {
+        let target = |(socket, state): &(L4Addr, EndpointStatus)| {
             let mut target = Target::empty();
             target.set(
                 Target::ON_THIS_NODE,

@@ -37,7 +37,7 @@ pub fn device() -> Option<u32> {
     if_nametoindex(DEVICE).ok()
 }
 
-/// Removes the virtual servers that have no connection, and gives the others. `known` are those that
+/// Removes the virtual servers that have no connection, and returns the others. `known` are those that
 /// it gave last. With none left the device goes, which is how the rest is found after a restart.
 pub fn drain(maps: &Maps, index: u32, known: &BTreeSet<L4Addr>) -> Result<BTreeSet<L4Addr>> {
     routes::replace_addresses(index)?;
@@ -73,7 +73,7 @@ fn remove_device(index: u32) -> Result<()> {
     removed.with_context(|| format!("removing {DEVICE}"))
 }
 
-/// Gives those that are busy.
+/// Returns those that are busy.
 fn remove_idle_servers(is_ours: impl Fn(&L4Addr) -> Result<bool>) -> Result<BTreeSet<L4Addr>> {
     const DELETE: u8 = 3;
     const LIST: u8 = 4;
@@ -122,7 +122,7 @@ fn remove_idle_servers(is_ours: impl Fn(&L4Addr) -> Result<bool>) -> Result<BTre
     Ok(busy)
 }
 
-/// Gives `None` for a server that goes by firewall mark.
+/// Returns `None` for a server that goes by firewall mark.
 fn socket_of(server: Attributes<'_>) -> Option<L4Addr> {
     let number = |kind| server.array(kind).map(u16::from_ne_bytes);
     let octets: [u8; 16] = server.array(3)?;

@@ -27,7 +27,7 @@ fn process() -> Option<u32> {
     let ours = network(Path::new("/proc/self"))?;
     fs::read_dir("/proc").ok()?.flatten().find_map(|entry| {
         let (id, path) = (entry.file_name().to_str()?.parse().ok()?, entry.path());
-        // Sluice can run under that name too.
+        // Sluice can run under that name too, and keeps it so that `pgrep` and `pkill` find it.
         let is_kube_proxy = fs::read(path.join("comm")).ok()? == b"kube-proxy\n"
             && network(&path)? == ours
             && !has_sluices_threads(&path);

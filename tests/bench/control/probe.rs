@@ -1,4 +1,4 @@
-//! Tells, to within a hundredth, when a Service first leads to a backend.
+//! Tells, to within 1% of the time that it took, when a Service first leads to a backend.
 
 use std::{
     net::{SocketAddr, UdpSocket},

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use crate::race::{Lane, Sample};
 
 const TURN: Duration = Duration::from_millis(50);
-/// These do not count. They create the flows, and let them earn their shortcuts.
+/// These do not count. They create the flows, and let them reach the fast path.
 const FIRST_TURNS: usize = 5;
 
 /// Each lane's name and samples, one for each round.

@@ -132,7 +132,7 @@ impl Rig {
         Ok(self.node().enter(read)?.trim().parse()?)
     }
 
-    /// Gives what `work` does, and by how many MiB the agent's memory rose meanwhile.
+    /// Returns what `work` does, and by how many MiB the agent's memory rose meanwhile.
     pub fn with_memory<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
         let process = format!("/proc/{}", self.node().agent.pid()?);
         let peak = || {

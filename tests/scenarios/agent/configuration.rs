@@ -10,7 +10,10 @@ use lab::{
 };
 use serde_json::{Value, json};
 
-use crate::operator::{METRICS_PORT, once, restart_with};
+use crate::support::{
+    operator::{METRICS_PORT, once, restart_with},
+    shell::run_script,
+};
 
 const CONNTRACK_MAX: &str = "/proc/sys/net/netfilter/nf_conntrack_max";
 const PINS: &str = "/sys/fs/bpf/sluice";
@@ -105,18 +108,11 @@ fn installers_start_sluice_unchanged(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-/// Runs `script` on a machine that never had an agent, and gives all that it printed.
-pub fn shell(machine: &Machine, script: &str) -> Result<String> {
-    let mut shell = Command::new("sh");
-    shell.args(["-c", &format!("({script}) 2>&1; echo status $?")]);
-    machine.output(shell.env("sluice", sluice_binary()?), "")
-}
-
 fn wrong_start_changes_nothing(lab: &Lab) -> Result<()> {
     let machine = Machine::new("fresh", OUTSIDE_SERVERS.host(99))?;
     let _squatter = machine.enter(|| Ok(TcpListener::bind(("127.0.0.1", METRICS_PORT))?))?;
     let state = || {
-        shell(
+        run_script(
             &machine,
             &format!("find {PINS} -type f 2>&-; cat /proc/sys/net/netfilter/*established"),
         )
@@ -136,7 +132,7 @@ fn wrong_start_changes_nothing(lab: &Lab) -> Result<()> {
         let script = format!(
             "timeout 30 $sluice --conntrack-max-per-core=0 --manifests {manifests} {flags}"
         );
-        let output = shell(&machine, &script)?;
+        let output = run_script(&machine, &script)?;
         ensure!(
             output.contains(complaint) && output.ends_with("status 1\n"),
             "{output}"
@@ -157,7 +153,7 @@ fn read_only_sysctl_is_a_warning_with_the_remedy(_: &Lab) -> Result<()> {
          $sluice --init-only --conntrack-max-per-core=1000 --conntrack-min=0",
         small.display()
     );
-    let output = shell(&machine, &script)?;
+    let output = run_script(&machine, &script)?;
     let remedy = format!("`sysctl -w net.netfilter.nf_conntrack_max={}`", cpus * 1000);
     ensure!(
         output.contains("WARN") && output.contains(&remedy),

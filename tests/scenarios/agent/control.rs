@@ -3,7 +3,6 @@
 mod access;
 mod annotations;
 mod beginnings;
-pub mod contents;
 mod drift;
 mod growth;
 mod lists;

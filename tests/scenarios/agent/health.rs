@@ -1,4 +1,4 @@
-//! What balancers and the kubelet are told, and what a Service's owner is.
+//! What load balancers, the kubelet and a Service's owner are told.
 
 use std::{
     io::{ErrorKind, Read, Write},
@@ -14,7 +14,7 @@ use lab::{
 use serde_json::{Value, json};
 use ureq::http::Response;
 
-use crate::operator::{
+use crate::support::operator::{
     HEALTH_PORT, await_metric, await_status, get, on_node, once, once_and_kube_proxy, restart_with,
 };
 

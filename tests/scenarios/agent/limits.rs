@@ -14,7 +14,7 @@ use lab::{
 use serde_json::{Value, json};
 
 use super::health::{CHECK_PORT, await_event, publish_local};
-use crate::operator::{HEALTH_PORT, await_idle, await_metric, await_status, metric, on_node};
+use crate::support::operator::{HEALTH_PORT, await_idle, await_metric, await_status, metric, on_node};
 
 const PATIENCE: Duration = Duration::from_mins(3);
 const NOT_PROGRAMMED: &str = "sluice_services_not_programmed";
@@ -150,7 +150,7 @@ fn health_checks_take_one_socket_for_each_service(lab: &Lab) -> Result<()> {
 
     let last = SocketAddr::new(ip(&services[0]), CHECK_PORT + 1 - SERVICES);
     eventually("the last port answers", || {
-        crate::operator::get(node, last, "/")
+        crate::support::operator::get(node, last, "/")
     })?;
     await_status(lab, on_node(lab, HEALTH_PORT), "/healthz", 200)?;
     let grown = descriptors()?.saturating_sub(before);

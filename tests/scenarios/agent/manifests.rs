@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use lab::{Lab, Machine, Protocol, Proxy, Scenario, Shape};
 use serde_json::json;
 
-use crate::survey::all_reach;
+use crate::support::survey::all_reach;
 
 pub fn scenarios() -> Vec<Scenario> {
     fn once(shape: Shape) -> bool {

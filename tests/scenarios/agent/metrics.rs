@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use lab::{Lab, Outcome, Protocol, Scenario};
 use serde_json::{Value, json};
 
-use crate::operator::{
+use crate::support::operator::{
     METRICS_PORT, await_idle, await_metric, metric, once, once_and_kube_proxy, scrape,
 };
 

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use lab::{Frontend, Lab, Machine, Network, Protocol, Scenario, Shape};
 use serde_json::json;
 
-use crate::survey::all_reach;
+use crate::support::survey::all_reach;
 
 pub fn scenarios() -> Vec<Scenario> {
     fn on_any_network(shape: Shape) -> bool {

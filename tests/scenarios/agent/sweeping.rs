@@ -2,15 +2,16 @@
 
 mod faults;
 mod one_way;
-pub mod table;
 
 use std::{fs, net::SocketAddr, thread};
 
 use anyhow::{Context as _, Result, ensure};
-use lab::{Frontend, Lab, Machine, Outcome, Protocol, Scenario, Shape, UPLINK, eventually};
+use lab::{Frontend, Lab, Machine, Outcome, Protocol, Scenario, Shape, eventually};
 
-use self::table::{await_count, ids, plant};
-use crate::operator::{HEALTH_PORT, await_idle, await_metric, metric};
+use crate::support::{
+    conntrack::{await_count, ids, plant},
+    operator::{HEALTH_PORT, await_idle, await_metric, metric, uninstall},
+};
 
 const UDP: &str = "-p udp";
 
@@ -49,20 +50,6 @@ pub fn scenarios() -> Vec<Scenario> {
 fn series(lab: &Lab, name: &str) -> String {
     let family = lab.family.api_name();
     format!(r#"kubeproxy_conntrack_reconciler_{name}{{ip_family="{family}"}}"#)
-}
-
-/// Has the sweeper walk the flow maps now, as it does when the node's addresses change.
-pub fn hasten_expiry(lab: &Lab) -> Result<()> {
-    for verb in ["add", "delete"] {
-        (lab.node(0)).ip(&format!("address {verb} 192.0.2.99/32 dev {UPLINK}"))?;
-        lab.settle()?;
-    }
-    Ok(())
-}
-
-pub fn uninstall(lab: &Lab) -> Result<()> {
-    lab.node(0).agent.stop()?;
-    lab.node(0).sluice("cleanup").map(drop)
 }
 
 fn client_that_asked_before_the_agent_started_is_answered(lab: &Lab) -> Result<()> {

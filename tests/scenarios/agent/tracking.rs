@@ -17,9 +17,10 @@ use proxy_common::{
 };
 use socket2::{Domain, Socket, Type};
 
-use super::sweeping::{hasten_expiry, table};
-use crate::lifecycle::restarts::{
+use crate::support::{
+    conntrack,
     kernel::{becomes, entries},
+    operator::hasten_expiry,
     pair::{self, Pair},
 };
 
@@ -116,7 +117,7 @@ impl<'a> Stage<'a> {
 
     fn tracked(&self, port: u16) -> Result<Option<Tracked>> {
         let ports = format!("sport={port} dport={} ", self.to.port());
-        let all = table::entries(self.lab, Protocol::Tcp, self.to)?;
+        let all = conntrack::entries(self.lab, Protocol::Tcp, self.to)?;
         let parse = |line: &String| {
             let timeout = line.split_whitespace().nth(2).context("no timeout")?;
             Ok(Tracked {

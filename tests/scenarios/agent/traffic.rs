@@ -7,7 +7,7 @@ use lab::{
     Lab, Network, Outcome, Pod, Protocol, Proxy, Scenario, Shape, TARGET_PORT, eventually, within,
 };
 
-use crate::operator::{metric, scrape};
+use crate::support::operator::{metric, scrape};
 
 /// The agent reads the counts every two seconds, and less often when that is slow.
 const PATIENCE: Duration = Duration::from_secs(70);

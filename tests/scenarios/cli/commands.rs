@@ -5,7 +5,6 @@ mod flows;
 mod on_call;
 mod preflight;
 mod shadow;
-pub mod shell;
 mod trace;
 
 use std::process::Command;
@@ -15,7 +14,7 @@ use lab::{Lab, Outcome, Protocol, Scenario, Shape, eventually, sluice_binary};
 use proxy_common::counter::Counter;
 use serde_json::json;
 
-use self::shell::{Running, has, run};
+use crate::support::shell::{Running, has, run};
 
 pub fn scenarios() -> Vec<Scenario> {
     let on_manifests = [

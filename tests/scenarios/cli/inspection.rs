@@ -5,7 +5,7 @@ use lab::{Frontend, Lab, Protocol, Proxy, Scenario, Shape, TARGET_PORT, UPLINK, 
 use serde_json::{Value, json};
 
 use super::commands::explain::await_surveyed;
-use crate::survey::all_reach;
+use crate::support::survey::all_reach;
 
 pub fn scenarios() -> Vec<Scenario> {
     fn once(shape: Shape) -> bool {

@@ -19,9 +19,10 @@ use socket2::SockRef;
 
 use crate::{
     datapath::bytecode::packet::{Body, Packet, SYN, frame},
-    echo,
-    echo::Echo,
-    lifecycle::restarts::kernel::entries,
+    support::{
+        direct_return::{direct, published, sees_client},
+        echo::{self, Echo},
+    },
 };
 
 pub const DSR_PORT: u16 = 20942;
@@ -64,31 +65,6 @@ pub fn scenarios() -> Vec<Scenario> {
             .everyday_on(Shape::is_default),
     ];
     [own, barriers::scenarios(), offloads::scenarios()].concat()
-}
-
-pub fn direct(lab: &Lab, backend: &Machine) -> Service {
-    let service = lab.service("web").exposed().backends(&[backend]);
-    service.annotated("sluice/forwarding", "dsr")
-}
-
-/// Each agent lists the Nodes only once a Service asks for direct return.
-pub fn published(lab: &Lab, service: Service) -> Result<(Service, SocketAddr)> {
-    let service = lab.publish(service)?;
-    for node in &lab.nodes {
-        eventually(&format!("{} knows the Nodes", node.name()), || {
-            ensure!(entries::<Address, u8>(node, "nodes")?.len() >= 2 * lab.nodes.len());
-            Ok(())
-        })?;
-    }
-    lab.settle()?;
-    let to = service.at(Frontend::LoadBalancer);
-    Ok((service, to))
-}
-
-pub fn sees_client(lab: &Lab, peer: SocketAddr) -> Result<()> {
-    let client = lab.outside_client.address(lab.family);
-    ensure!(peer.ip() == client, "the backend saw {peer}");
-    Ok(())
 }
 
 fn far_backend(lab: &Lab) -> Result<(Pod, Service, SocketAddr)> {

@@ -15,7 +15,10 @@ use lab::{
 };
 
 use self::meter::{Meter, Rule, Talk};
-use crate::{echo, echo::Echo, lifecycle::restarts::kernel::settings};
+use crate::support::{
+    echo::{self, Echo},
+    kernel::settings,
+};
 
 pub fn scenarios() -> Vec<Scenario> {
     fn promotes(shape: Shape) -> bool {

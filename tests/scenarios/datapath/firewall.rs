@@ -3,7 +3,7 @@
 use anyhow::Result;
 use lab::{Lab, Machine, Outcome, Scenario};
 
-use crate::survey::{all_reach, survey};
+use crate::support::survey::{all_reach, survey};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![

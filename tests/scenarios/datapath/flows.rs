@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use anyhow::{Context, Result, ensure};
 use lab::{Frontend, Lab, Machine, Pod, Scenario, Service, Shape};
 
-use crate::survey::all_of;
+use crate::support::survey::all_of;
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![

@@ -5,7 +5,7 @@
 use anyhow::Result;
 use lab::{Lab, Network, Scenario};
 
-use crate::survey::all_reach;
+use crate::support::survey::all_reach;
 
 pub fn scenarios() -> Vec<Scenario> {
     // Bridge netfilter sends the packet straight back by its port, which takes hairpin mode.

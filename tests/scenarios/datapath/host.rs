@@ -10,7 +10,7 @@ use lab::{
 };
 use serde_json::json;
 
-use crate::survey::all_reach;
+use crate::support::survey::all_reach;
 
 pub fn scenarios() -> Vec<Scenario> {
     fn with_reference(shape: Shape) -> bool {

@@ -8,9 +8,8 @@ use lab::{
     TARGET_PORT, Tunnel, UPLINK, address::NODES, eventually,
 };
 
-use crate::{
-    echo,
-    echo::{Echo, publish_with_target_port},
+use crate::support::{
+    echo::{self, Echo, publish_with_target_port},
     survey::{all_of, all_reach, survey},
 };
 

@@ -14,11 +14,11 @@ use lab::{
     eventually,
 };
 
-use super::{
-    fast_path::meter::{Meter, Rule},
-    overload::owned::is_owned,
+use super::fast_path::meter::{Meter, Rule};
+use crate::support::{
+    echo::{self, Echo},
+    kernel::is_owned,
 };
-use crate::echo::{self, Echo};
 
 const FLOWS: u64 = 30;
 const PATIENCE: Duration = Duration::from_secs(5);

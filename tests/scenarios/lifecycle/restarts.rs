@@ -3,19 +3,16 @@
 mod cleanup;
 mod drift;
 mod handover;
-pub mod kernel;
 mod migration;
-pub mod pair;
 mod release;
 mod soak;
-pub mod traffic;
 
 use std::{thread, time::Instant};
 
 use anyhow::{Context, Result, ensure};
 use lab::{Lab, Network, Proxy, Scenario, Shape};
 
-use self::traffic::{Stage, check_all};
+use crate::support::traffic::{Held, Stage, check_all};
 
 pub fn scenarios() -> Vec<Scenario> {
     let killed = Scenario::new(kill_at_any_moment_breaks_and_moves_no_flow);
@@ -48,8 +45,7 @@ fn kill_at_any_moment_breaks_and_moves_no_flow(lab: &Lab) -> Result<()> {
     const KILLS: u32 = 4;
     let (agent, stage) = (&lab.node(0).agent, Stage::new(lab)?);
     let mut held = stage.hold(17)?;
-    let backends =
-        |held: &[traffic::Held]| held.iter().filter(|it| it.first.backend == "a").count();
+    let backends = |held: &[Held]| held.iter().filter(|it| it.first.backend == "a").count();
     ensure!(
         (1..held.len()).contains(&backends(&held)),
         "one backend has all flows"

@@ -19,7 +19,7 @@ use nix::{
 use serde_json::json;
 use socket2::{Socket, Type};
 
-use crate::operator::metric;
+use crate::support::operator::metric;
 
 pub fn scenarios() -> Vec<Scenario> {
     let scenarios = [

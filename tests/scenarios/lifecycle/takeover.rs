@@ -5,10 +5,7 @@ mod held;
 mod returning;
 
 use std::{
-    env, fs,
     net::Ipv4Addr,
-    os::unix::fs::symlink,
-    process::Command,
     sync::atomic::{AtomicBool, Ordering},
     thread,
     time::Duration,
@@ -18,12 +15,11 @@ use anyhow::{Context as _, Result, ensure};
 use lab::{
     Daemon, Family, Frontend, Lab, Machine, Network, Protocol, Proxy, Scenario, Service, Shape,
     address::{NODES, PODS},
-    eventually, scratch, tool,
+    eventually, scratch,
 };
-use serde_json::{Value, json};
 
 use self::held::{Pair, all_go_on, on_every_path};
-use crate::agent::sweeping::uninstall;
+use crate::support::{kube_proxy::Mode, operator::uninstall};
 
 const REMOVED: &str = "removed kube-proxy's rules";
 
@@ -66,51 +62,6 @@ pub fn scenarios() -> Vec<Scenario> {
         .chain(abandoned::scenarios())
         .chain(returning::scenarios());
     all.map(Scenario::in_one_family).collect()
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
-    Iptables,
-    Legacy,
-    Nftables,
-}
-
-impl Mode {
-    /// kube-proxy with the first node's configuration, under the name `program`.
-    pub fn command(self, lab: &Lab, program: &str) -> Result<Command> {
-        self.command_with(lab, program, &["primary"])
-    }
-
-    fn command_with(self, lab: &Lab, program: &str, node_ports_on: &[&str]) -> Result<Command> {
-        let (node, folder) = (lab.node(0), scratch(&format!("{program}-{self:?}"))?);
-        let name = if self == Self::Nftables {
-            "nftables"
-        } else {
-            "iptables"
-        };
-        let mut config: Value = serde_json::from_slice(&fs::read(node.agent.config_file())?)?;
-        config["mode"] = name.into();
-        config[name] = json!({ "minSyncPeriod": "1ms" });
-        config["nodePortAddresses"] = json!(node_ports_on);
-        fs::write(folder.join("config.json"), config.to_string())?;
-        symlink(tool("kube-proxy")?, folder.join(program))?;
-        if self == Self::Legacy {
-            for (family, verb) in Family::BOTH
-                .iter()
-                .flat_map(|family| ["", "-save", "-restore"].map(|verb| (family, verb)))
-            {
-                let link = folder.join(format!("{}{verb}", family.iptables()));
-                symlink(tool("iptables-legacy")?, link)?;
-            }
-        }
-        let mut command = Command::new("env");
-        command
-            .arg(format!("PATH={}:{}", folder.display(), env::var("PATH")?))
-            .arg(program)
-            .arg(format!("--config={}/config.json", folder.display()))
-            .arg(format!("--hostname-override={}", node.name()));
-        Ok(command)
-    }
 }
 
 fn settle(lab: &Lab) -> Result<()> {

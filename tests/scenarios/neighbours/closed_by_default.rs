@@ -11,7 +11,7 @@ use super::{
     flows::{Cast, HEALTH_CHECK_PORT, are_open, publish_local, until_fast},
     in_iptables_mode,
 };
-use crate::operator::{await_status, on_node};
+use crate::support::operator::{await_status, on_node};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![

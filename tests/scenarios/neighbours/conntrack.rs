@@ -18,7 +18,7 @@ use super::{
     flows::{Cast, EXCHANGES, PACE, are_open, until_fast},
     on_every_path, on_the_overlay,
 };
-use crate::echo::{self, Echo, publish_with_target_port};
+use crate::support::echo::{self, Echo, publish_with_target_port};
 
 const PATIENCE: Duration = Duration::from_secs(3);
 

@@ -7,7 +7,7 @@ use lab::{
     Answer, Family, FastPath, Lab, Machine, Outcome, Pod, Protocol, Proxy, Service, eventually,
 };
 
-use crate::survey::all_of;
+use crate::support::survey::all_of;
 
 /// Several times the packets, and the time, that a flow needs to earn the fast path.
 pub const EXCHANGES: usize = 200;

@@ -18,7 +18,7 @@ use super::{
     flows::{Cast, EXCHANGES, PACE, ways},
     on_every_path, on_the_overlay,
 };
-use crate::echo::{self, Echo};
+use crate::support::echo::{self, Echo};
 
 const PATIENCE: Duration = Duration::from_secs(3);
 

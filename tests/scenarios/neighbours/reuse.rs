@@ -12,7 +12,7 @@ use super::{
     flows::Cast,
     routing::beside_kubespan,
 };
-use crate::lifecycle::restarts::kernel::settings;
+use crate::support::kernel::settings;
 
 const FLOWS: u16 = 20;
 

@@ -17,7 +17,7 @@ use super::{
     },
     in_iptables_mode, on_every_path, on_the_overlay,
 };
-use crate::operator::await_status;
+use crate::support::operator::await_status;
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![

@@ -13,7 +13,7 @@ use nix::{
 };
 use proxy_common::service::BackendKey;
 
-use crate::lifecycle::restarts::kernel::entries;
+use crate::support::{kernel::entries, operator::hasten_expiry};
 
 const ALGORITHM: &str = "sluice/algorithm";
 
@@ -98,7 +98,7 @@ fn names(held: &[(String, Connection)]) -> String {
 
 /// The sweeper's audit can miscount a flow that opens just as it begins, until the next.
 fn keep_clear_of_the_audit(lab: &Lab) -> Result<()> {
-    crate::agent::sweeping::hasten_expiry(lab)
+    hasten_expiry(lab)
 }
 
 fn least_connections_fills_a_new_backend_first(lab: &Lab) -> Result<()> {
@@ -136,7 +136,7 @@ fn loads_follow_ends_healing_and_restarts(lab: &Lab) -> Result<()> {
     socket.ask(web.cluster_ip())?.answered_by(&backends[0])?;
     // Only the sweeper's recount finds the host's flows.
     loads_are(&[1, 3])?;
-    crate::agent::sweeping::hasten_expiry(lab)?;
+    hasten_expiry(lab)?;
     loads_are(&[1, 5])?;
 
     let close: fn(Connection) -> Result<()> = Connection::close;

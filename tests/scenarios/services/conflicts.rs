@@ -14,7 +14,7 @@ use lab::{
 use serde_json::json;
 use socket2::{Domain, Socket, Type};
 
-use crate::survey::all_of;
+use crate::support::survey::all_of;
 
 pub fn scenarios() -> Vec<Scenario> {
     fn on_one_shape(shape: Shape) -> bool {

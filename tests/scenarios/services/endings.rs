@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, net::SocketAddr};
 use anyhow::{Context, Result, ensure};
 use lab::{Connection, Frontend, Lab, Machine, Outcome, Protocol, Scenario, Service};
 
-use crate::survey::{all_of, all_reach};
+use crate::support::survey::{all_of, all_reach};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![

@@ -16,7 +16,7 @@ use lab::{
 };
 
 use super::weights::rules_are_sound;
-use crate::{cli::commands::shell, operator::scrape};
+use crate::support::{shell, operator::scrape};
 
 const AMPLE: Duration = Duration::from_secs(40);
 

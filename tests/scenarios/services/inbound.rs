@@ -8,7 +8,7 @@ use lab::{
 };
 use serde_json::json;
 
-use crate::{services::unmatched::answer_beyond_the_router, survey::all_of};
+use crate::{services::unmatched::answer_beyond_the_router, support::survey::all_of};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use lab::{Family, Frontend, Lab, Machine, Protocol, Scenario, Shape};
 
-use crate::survey::{all_of, all_reach};
+use crate::support::survey::{all_of, all_reach};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use lab::{Lab, Machine, Outcome, Proxy, Scenario, Service, Shape};
 
-use crate::survey::{all_reach, survey};
+use crate::support::survey::{all_reach, survey};
 
 pub fn scenarios() -> Vec<Scenario> {
     /// In iptables mode, kube-proxy leaves the host waiting at an externalIP or LoadBalancer IP.

@@ -8,7 +8,7 @@ use lab::{
 };
 use serde_json::json;
 
-use crate::survey::all_of;
+use crate::support::survey::all_of;
 
 const OTHER_PORT: u16 = 9;
 

@@ -18,7 +18,7 @@ use nix::time::ClockId;
 use prometheus_client::registry::Registry;
 use proxy_common::{
     net::{L4Addr, Protocol},
-    observe::{Lease, Tally},
+    observe::{Lease, ServiceStats},
     service::{ServiceId, ServiceName},
 };
 use tokio::time::sleep;
@@ -135,7 +135,7 @@ fn gain(before: Option<&u64>, now: u64) -> u64 {
 
 /// What the programs count.
 struct Tallies {
-    map: Table<ServiceId, Tally>,
+    map: Table<ServiceId, ServiceStats>,
     counts: Gains<ServiceId>,
 }
 
@@ -151,11 +151,11 @@ impl Tallies {
 
     fn gains(&mut self) -> Result<Gains<ServiceId>> {
         let mut counts = Gains::new();
-        for (id, tally) in self.map.entries::<Vec<_>>()? {
+        for (id, stats) in self.map.entries::<Vec<_>>()? {
             counts.extend([
-                ((id, Figure::FastFlows), tally.flows),
-                ((id, Figure::FastPackets), tally.packets),
-                ((id, Figure::FastBytes), tally.bytes),
+                ((id, Figure::FastFlows), stats.flows),
+                ((id, Figure::FastPackets), stats.packets),
+                ((id, Figure::FastBytes), stats.bytes),
             ]);
         }
         let gains = (counts.iter())

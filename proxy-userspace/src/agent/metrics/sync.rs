@@ -18,7 +18,7 @@ use proxy_common::net::Family;
 use crate::{
     k8s::metrics::add,
     model::{
-        cluster::Tally,
+        cluster::ChangeCounts,
         service::{Policy, Service},
         slice::Trigger,
     },
@@ -154,7 +154,7 @@ impl SyncMetrics {
         }
     }
 
-    pub fn queue(&mut self, arrived: Tally) {
+    pub fn queue(&mut self, arrived: ChangeCounts) {
         if arrived.services + arrived.slices > 0 {
             stamp(&self.last_queued, Timestamp::now());
         }

@@ -1,6 +1,6 @@
 //! Writes each live flow of layout 2 into conntrack, with the NAT that the old programs gave it.
 //!
-//! Those programs stay attached meanwhile, and let go of one flow at a time.
+//! The old programs stay attached, and each flow's record is removed once conntrack has the flow.
 
 use anyhow::Result;
 use proxy_common::{
@@ -171,7 +171,7 @@ impl<'a> Export<'a> {
             .saturating_sub(flow.idle(now));
         let is_opening = flow.phase(key.protocol) == Phase::Opening;
         let mut translation = Translation {
-            dialled: *key,
+            original: *key,
             delivered: old.outer(key),
             is_answered: !is_opening,
             is_half_closed: false,
@@ -181,7 +181,7 @@ impl<'a> Export<'a> {
         // Netfilter may have masqueraded it: the host's before the programs saw it, any other after.
         if old.is_from_host() {
             if let Some(entry) = self.conntrack.find(&key.reversed())? {
-                (translation.dialled, translation.mark) = (entry.original, entry.mark);
+                (translation.original, translation.mark) = (entry.original, entry.mark);
             }
         } else if let Some(entry) = self.conntrack.find(&old.inner(key))? {
             translation.mark = entry.mark;
@@ -193,7 +193,7 @@ impl<'a> Export<'a> {
             }
         }
 
-        let in_the_way = [translation.dialled, old.inner(key), translation.delivered];
+        let in_the_way = [translation.original, old.inner(key), translation.delivered];
         // With its old entries, a segment that the programs have let go of would pass for known.
         self.forget(&in_the_way)?;
         if is_detoured {

@@ -131,7 +131,7 @@ impl Flow {
     /// Its part in direct server return, if it has one.
     pub fn role(&self) -> Option<Role> {
         let relayed = (self.mode & RELAYED != 0).then_some(Role::RELAYED);
-        relayed.or((self.mode & UNWRAPPED != 0).then_some(Role::UNWRAPPED))
+        relayed.or((self.mode & UNWRAPPED != 0).then_some(Role::DECAPSULATED))
     }
 
     pub fn inner(&self, key: &Tuple) -> Tuple {
@@ -274,7 +274,7 @@ impl Maps {
 
     /// A bridge without netfilter would hand a reply straight to the client, past conntrack. The
     /// old programs have the node route it instead, but only for a flow that they translate. So the
-    /// replies go to a stand-in: a flow to the same backend, from a frontend that nobody dials.
+    /// replies go to a stand-in: a flow to the same backend, from a frontend that nobody uses.
     pub fn detour_replies(&self, key: &Tuple, flow: &Flow) -> Result<()> {
         let mut stand_in_key = flow.inner(key);
         let reply = stand_in_key.reversed();

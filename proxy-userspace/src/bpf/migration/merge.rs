@@ -5,7 +5,7 @@ use proxy_common::{
     time::Instant,
 };
 
-/// Gives `None` if `known`, the new programs' record, already says it all.
+/// Returns `None` if `known`, the new programs' record, already says it all.
 pub fn merged(old: &Flow, known: &Flow) -> Option<Flow> {
     let identity = |flow: &Flow| (flow.opened_at, flow.seed);
     let flow = if identity(old) == identity(known) {

@@ -139,7 +139,7 @@ impl Agents {
     }
 }
 
-/// Gives the outcomes as they come, so that a silent node holds up no other.
+/// Returns the outcomes as they come, so that a silent node holds up no other.
 pub fn concurrently<F: Future>(
     visits: impl IntoIterator<Item = F>,
 ) -> impl Stream<Item = F::Output> {

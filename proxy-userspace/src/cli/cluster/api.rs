@@ -118,7 +118,7 @@ impl Api {
         }
     }
 
-    /// Gives what came on the channels 1 to 3: the output, the errors, and how the command ended.
+    /// Returns what came on the channels 1 to 3: the output, the errors, and how the command ended.
     async fn exec(&self, pod: &str, command: Vec<&str>) -> Result<[Vec<u8>; 3]> {
         let parameters = AttachParams::default().container(CONTAINER);
         let request = Request::new(self.path_of("pods")).exec(pod, command, &parameters)?;

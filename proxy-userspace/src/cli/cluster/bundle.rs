@@ -62,7 +62,7 @@ impl Archive {
     }
 }
 
-/// Gives whether the bundle is complete.
+/// Returns whether the bundle is complete.
 pub async fn write(agents: &Agents, options: &Options, out: &mut dyn Write) -> Result<bool> {
     let time = Timestamp::now();
     let name = format!("sluice-bundle-{}", time.strftime("%Y%m%dT%H%M%SZ"));
@@ -91,7 +91,7 @@ pub async fn write(agents: &Agents, options: &Options, out: &mut dyn Write) -> R
     Ok(missing == 0)
 }
 
-/// Gives the number of files that are missing.
+/// Returns the number of files that are missing.
 async fn fill(mut archive: Archive, agents: &Agents, options: &Options) -> Result<usize> {
     for item in of_cluster(agents).await {
         archive.add(item)?;

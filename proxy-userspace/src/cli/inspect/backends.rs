@@ -9,7 +9,7 @@ use anyhow::Result;
 use jiff::Timestamp;
 use proxy_common::{
     net::L4Addr,
-    service::{BackendKey, EndpointState as State, Member},
+    service::{BackendKey, EndpointState as State, EndpointStatus},
 };
 use serde::Serialize;
 
@@ -42,7 +42,7 @@ pub struct PassedOver {
 }
 
 impl PassedOver {
-    pub fn of(member: Member) -> Option<Self> {
+    pub fn of(member: EndpointStatus) -> Option<Self> {
         member.is_passed_over().then(|| Self {
             since: Timestamp::from_second(member.since.into()).unwrap_or_default(),
             cause: member.passed_over.cause(),
@@ -57,7 +57,7 @@ impl fmt::Display for PassedOver {
 }
 
 /// The maps keep a dead agent's verdicts, but the table no longer follows them.
-pub fn in_effect(mut member: Member) -> Member {
+pub fn in_effect(mut member: EndpointStatus) -> EndpointStatus {
     if member.is_passed_over() && failover::is_leased().is_ok_and(|it| !it) {
         member.state |= mem::take(&mut member.passed_over).sets();
     }
@@ -65,10 +65,10 @@ pub fn in_effect(mut member: Member) -> Member {
 }
 
 pub fn rows(maps: &Maps, filter: &Filter) -> Result<Vec<BackendRow>> {
-    let endpoints: Vec<(BackendKey, Member)> = maps.endpoints.entries()?;
+    let endpoints: Vec<(BackendKey, EndpointStatus)> = maps.endpoints.entries()?;
     let names: Names = maps.service_names.entries()?;
     let live = tracked::live_by_backend(maps)?;
-    let row = |(member, state): (BackendKey, Member)| {
+    let row = |(member, state): (BackendKey, EndpointStatus)| {
         let (name, state) = (names.get(&member.service)?, in_effect(state));
         let socket = L4Addr::new(member.address, member.port, name.protocol);
         let words = |words: &[(State, &'static str)]| {

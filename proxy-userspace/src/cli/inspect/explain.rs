@@ -1,4 +1,4 @@
-//! `sluice explain`: what would become of a new flow. The verdict is that of a program which runs
+//! `sluice explain`: what would become of a new flow. The result is that of a program which runs
 //! the datapath's own code over the maps. Only a client's affinity comes from the nftables table.
 
 mod path;
@@ -74,7 +74,7 @@ struct Endpoint {
     passed_over: Option<PassedOver>,
 }
 
-/// Gives whether every flow that was asked about would be served.
+/// Returns whether every flow that was asked about would be served.
 pub fn print(maps: &Maps, question: &Question, out: &mut dyn Write) -> Result<bool> {
     let pin = pins::programs().join(programs::EXPLAIN);
     let program = SchedClassifier::from_pin(&pin).with_context(|| {

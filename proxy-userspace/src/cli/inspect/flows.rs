@@ -64,7 +64,7 @@ pub fn rows(maps: &Maps, filter: &Filter, with_others: bool) -> Result<Vec<FlowR
             Keeper::Conntrack(entry, role) => {
                 let entries = [entry.original, entry.reply].map(|key| fast.get(&key));
                 let path = match entries.map(|it| it.is_some_and(is_promoted)) {
-                    _ if role == Some(Role::UNWRAPPED) => "unwrapped",
+                    _ if role == Some(Role::DECAPSULATED) => "unwrapped",
                     [true, true] => "shortcut",
                     [true, false] => "shortcut-requests",
                     [false, true] => "shortcut-replies",

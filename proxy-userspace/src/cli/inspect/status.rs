@@ -7,7 +7,7 @@ use jiff::SignedDuration;
 use proxy_common::{
     LAYOUT_VERSION,
     counter::Counter,
-    node::{Attachment, FastPath, Obstacles, Settings},
+    node::{Attachment, FastPath, FastPathBlockers, Settings},
 };
 use serde::Serialize;
 
@@ -140,7 +140,7 @@ fn read(maps: &Maps) -> Result<Status> {
 
 fn obstacles(settings: &Settings) -> Vec<String> {
     let mut obstacles = Vec::new();
-    if settings.fast_path != FastPath::OFF && settings.obstacles.contains(Obstacles::IPSEC) {
+    if settings.fast_path != FastPath::OFF && settings.obstacles.contains(FastPathBlockers::IPSEC) {
         obstacles.push("no flow takes the fast path, since the node has IPsec policies".to_owned());
     }
     let rule = rules::recorded_obstacle().filter(|_| settings.fast_path == FastPath::POLICY);

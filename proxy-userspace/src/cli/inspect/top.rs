@@ -14,7 +14,7 @@ use std::{
 use anyhow::Result;
 use clap::{Args, value_parser};
 use proxy_common::{
-    observe::{Lease, Tally},
+    observe::{Lease, ServiceStats},
     service::ServiceId,
 };
 use serde::Serialize;
@@ -113,7 +113,7 @@ fn gain<const N: usize>(before: Option<&[u64; N]>, now: &[u64; N]) -> [u64; N] {
 fn activity(
     maps: &Maps,
     filter: &ServiceFilter,
-    gains: &HashMap<ServiceId, Tally>,
+    gains: &HashMap<ServiceId, ServiceStats>,
     seconds: f64,
 ) -> Result<Vec<Activity>> {
     let mut live = HashMap::new();

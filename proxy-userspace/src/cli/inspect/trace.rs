@@ -93,7 +93,7 @@ pub fn print(mut maps: Maps, options: &Options, out: &mut dyn Write) -> Result<(
     }
 
     let mut left = options.count.unwrap_or(u64::MAX);
-    let mut lookout = passed_over::Lookout::default();
+    let mut watcher = passed_over::Watcher::default();
     let mut endpoints = None;
     while left > 0 {
         // The agent puts a larger map in the place of a full one.
@@ -102,7 +102,7 @@ pub fn print(mut maps: Maps, options: &Options, out: &mut dyn Write) -> Result<(
             maps.endpoints = Table::open("endpoints")?;
         }
         let maps = &maps;
-        for (_, line) in (0..left).zip(lookout.take(maps, options)?) {
+        for (_, line) in (0..left).zip(watcher.take(maps, options)?) {
             line.print(options.output.format, out)?;
             left -= 1;
         }
@@ -150,9 +150,9 @@ fn line(maps: &Maps, options: &Options, (event, failure): &Sighting) -> Result<O
         (Some(Failure::Rejected), _) => ("rejected", Some("backend_port_closed")),
         (Some(Failure::Unanswered), _) => ("silent", Some("no_answer")),
         (None, EventKind::OPENED) => ("opened", None),
-        (None, EventKind::CONFIRMED) => ("answered", None),
+        (None, EventKind::ANSWERED) => ("answered", None),
         (None, EventKind::CLOSED) => ("closed", None),
-        (None, EventKind::HEALED) => ("healed", None),
+        (None, EventKind::RESELECTED) => ("healed", None),
         (None, _) => (
             counter.map_or("dropped", output::outcome),
             counter.map(Counter::name),

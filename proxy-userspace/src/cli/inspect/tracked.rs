@@ -52,7 +52,7 @@ pub fn each(
         .iter()
         .filter(|(_, it)| it.is_unknown_to_conntrack())
     {
-        // The record's own ID may have outlived the frontend that was dialled.
+        // The record's own ID may have outlived its frontend.
         let service = frontends.service_at(key.to())?;
         if service == ServiceId::NONE && !with_others {
             continue;

@@ -1,14 +1,18 @@
 //! The level of the fast path that this node would get.
 
 use anyhow::Result;
-use proxy_common::node::{FastPath, Obstacles};
+use proxy_common::node::{FastPath, FastPathBlockers};
 
 use super::{Findings, warnings_or};
-use crate::{cli::as_agent::block_on, fast_path::rules, node::tuning::obstacles::IpsecWatcher};
+use crate::{cli::as_agent::block_on, fast_path::rules, node::tuning::ipsec::IpsecWatcher};
 
 /// That level, and why if it is less than the one `wanted`. It needs a runtime.
 pub fn level(wanted: FastPath) -> Result<(FastPath, Option<String>)> {
-    if wanted != FastPath::OFF && IpsecWatcher::new()?.look()?.contains(Obstacles::IPSEC) {
+    if wanted != FastPath::OFF
+        && IpsecWatcher::new()?
+            .look()?
+            .contains(FastPathBlockers::IPSEC)
+    {
         let reason = "the node has IPsec policies".to_owned();
         return Ok((FastPath::OFF, Some(reason)));
     }

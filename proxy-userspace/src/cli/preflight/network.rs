@@ -8,14 +8,14 @@ use std::{
 use anyhow::Result;
 use proxy_common::{
     net::Family,
-    node::{Obstacles, RELAY_PORT},
+    node::{FastPathBlockers, RELAY_PORT},
 };
 
 use super::{Findings, Level, cluster_ips, warnings_or};
 use crate::{
     cli::as_agent::block_on,
     linux::route,
-    node::{devices::survey::survey, tuning::obstacles::IpsecWatcher},
+    node::{devices::survey::survey, tuning::ipsec::IpsecWatcher},
     takeover::{ipvs, kube_proxy, rules},
 };
 
@@ -92,12 +92,12 @@ pub fn routes() -> Result<Findings> {
             )
         }));
     }
-    Ok(warnings_or("the host can dial ClusterIPs", warnings))
+    Ok(warnings_or("the host can reach ClusterIPs", warnings))
 }
 
 pub fn ipsec() -> Result<Findings> {
     let obstacles = block_on(async { IpsecWatcher::new()?.look() })?;
-    let warning = obstacles.contains(Obstacles::IPSEC).then(|| {
+    let warning = obstacles.contains(FastPathBlockers::IPSEC).then(|| {
         "the node has IPsec policies: Services work, but no flow takes the fast path or is returned \
          directly"
             .to_owned()

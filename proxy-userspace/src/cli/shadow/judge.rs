@@ -14,7 +14,7 @@ use crate::{linux::conntrack::Entry, model::route::Route, services::plan::node_s
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Flow {
     pub client: IpAddr,
-    pub dialled: L4Addr,
+    pub destination: L4Addr,
     pub backend: L4Addr,
     /// The client's address as the backend sees it.
     pub source: IpAddr,
@@ -24,14 +24,14 @@ impl Flow {
     pub fn of(entry: &Entry) -> Self {
         Self {
             client: entry.original.source.ip(),
-            dialled: entry.original.to(),
+            destination: entry.original.to(),
             backend: entry.reply.from(),
             source: entry.reply.destination.ip(),
         }
     }
 
     pub fn is_translated(&self) -> bool {
-        self.backend != self.dialled
+        self.backend != self.destination
     }
 }
 
@@ -163,7 +163,7 @@ mod tests {
         };
         let flow = Flow {
             client: ip(client),
-            dialled: socket(FRONTEND),
+            destination: socket(FRONTEND),
             backend: socket(backend),
             source: ip(source),
         };

@@ -116,14 +116,14 @@ impl Plan {
 
     /// A flow differs only if it fits neither the present route nor a recent one.
     pub fn judge(&mut self, flow: &Flow) -> Result<Finding> {
-        let ip = flow.dialled.address.ip();
+        let ip = flow.destination.address.ip();
         let has_node_ports = (self.node.addresses.iter())
             .any(|&(own, role)| own == ip && role.intersects(HAS_NODE_PORTS));
         let is_known = |it| self.routes.contains_key(it) || self.former.contains_key(it);
-        let socket = if has_node_ports && !is_known(&flow.dialled) {
-            as_node_port(&flow.dialled)
+        let socket = if has_node_ports && !is_known(&flow.destination) {
+            as_node_port(&flow.destination)
         } else {
-            flow.dialled
+            flow.destination
         };
         let present = match self.routes.get(&socket) {
             Some(route) => self.by_route(flow, route)?,
@@ -156,11 +156,11 @@ impl Plan {
         if !flow.is_translated() {
             return Finding::UNRELATED;
         }
-        let ip = flow.dialled.address.ip();
+        let ip = flow.destination.address.ip();
         let claims = self.claims.get_or_insert_with(|| claims(&self.cluster));
-        let node_port = claims.get(&as_node_port(&flow.dialled));
+        let node_port = claims.get(&as_node_port(&flow.destination));
         let node_port = node_port.filter(|_| is_local(&self.node, ip));
-        let service = claims.get(&flow.dialled).or(node_port).cloned();
+        let service = claims.get(&flow.destination).or(node_port).cloned();
         if service.is_none() && (is_local(&self.node, ip) || !self.kube_proxys.contains(&ip)) {
             return Finding::UNRELATED;
         }

@@ -83,9 +83,9 @@ impl Report {
                     kind,
                     detail,
                     flows: 0,
-                    protocol: flow.dialled.protocol.to_string(),
+                    protocol: flow.destination.protocol.to_string(),
                     client: flow.client,
-                    frontend: flow.dialled.addr(),
+                    frontend: flow.destination.addr(),
                     backend: flow.backend.addr(),
                     source: flow.source,
                 };

@@ -20,7 +20,7 @@ const EPHEMERAL: u16 = 32768;
 const LOOKAHEAD: usize = 16;
 const DEEPEST: usize = 64;
 
-/// Gives the highest client port that some rule singles out, or else names the rule in the way.
+/// Returns the highest client port that some rule singles out, or else names the rule in the way.
 pub fn judge(table: &Table) -> Result<u16, String> {
     let mut highest_port = 0;
     for base in &table.bases {

@@ -24,7 +24,7 @@ pub struct Trust {
 }
 
 impl Trust {
-    /// Gives none if `config` names no authority, or asks for no check.
+    /// Returns none if `config` names no authority, or asks for no check.
     pub fn of(config: &Config, provider: Arc<CryptoProvider>) -> Result<Option<Self>> {
         let authorities = match (&config.root_cert_file, &config.root_cert) {
             _ if config.accept_invalid_certs => return Ok(None),

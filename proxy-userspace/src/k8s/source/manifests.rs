@@ -103,7 +103,7 @@ type Stamp = (u64, u64, i64, i64);
 struct Files(BTreeMap<PathBuf, (Option<Stamp>, Objects)>);
 
 impl Files {
-    /// Gives whether any file has changed.
+    /// Returns whether any file has changed.
     fn reload(&mut self, folder: &Path, report: &mut dyn FnMut(String)) -> Result<bool> {
         let paths = fs::read_dir(folder)?.map(|entry| Ok(entry?.path()));
         let mut paths = paths.collect::<Result<Vec<_>>>()?;

@@ -13,7 +13,7 @@ const WINDOW_IS_SCALED: u8 = 1;
 const LARGEST_SCALE: u8 = 14;
 
 pub struct Translation {
-    pub dialled: Tuple,
+    pub original: Tuple,
     /// As the backend gets it.
     pub delivered: Tuple,
     pub is_answered: bool,
@@ -32,8 +32,8 @@ impl Translation {
         const PORT_RANGE: u16 = 3;
         const FIRST_PORT: u16 = 1;
 
-        name_tuple(request, &self.dialled);
-        request.nest(REPLY, |inner| write_tuple(inner, &self.dialled.reversed()));
+        name_tuple(request, &self.original);
+        request.nest(REPLY, |inner| write_tuple(inner, &self.original.reversed()));
         for (kind, socket) in [
             (NAT_DESTINATION, self.delivered.to()),
             (NAT_SOURCE, self.delivered.from()),
@@ -54,7 +54,7 @@ impl Translation {
             .be32(STATUS, status::CONFIRMED | answered)
             .be32(TIMEOUT, self.timeout)
             .be32(MARK, self.mark);
-        if self.dialled.protocol == Protocol::TCP {
+        if self.original.protocol == Protocol::TCP {
             let state = if self.is_half_closed {
                 tcp::CLOSE_WAIT
             } else {

@@ -1,4 +1,4 @@
-//! The contents of a table or of a part of it, and the changes between two such contents.
+//! The contents of a table or of a part of it, and the difference between two versions of it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},

@@ -432,7 +432,7 @@ impl Rule {
         self
     }
 
-    /// Mends the header's checksum, and the transport's.
+    /// Updates the header's checksum, and the transport's.
     fn store_address(self, field: Field) -> Self {
         let offset = if matches!(field, Field::Source) {
             12

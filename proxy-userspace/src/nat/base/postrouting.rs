@@ -64,9 +64,9 @@ pub(super) fn lay_out(node: &Node, features: Features, contents: &mut Contents) 
     }
 }
 
-/// The starts of rules for the flows that were dialled to a frontend with direct server return.
+/// The starts of rules for the flows that go to a frontend with direct server return.
 fn was_for_direct_return(family: Family) -> [Rule; 2] {
-    let dialled = [
+    let original = [
         Field::OriginalDestination,
         Field::Protocol,
         Field::OriginalDestinationPort,
@@ -83,7 +83,7 @@ fn was_for_direct_return(family: Family) -> [Rule; 2] {
             status::DNAT | status::SEEN_REPLY,
             status::DNAT,
         );
-        is_unanswered.protocol(protocol).is_in(&dialled, &set)
+        is_unanswered.protocol(protocol).is_in(&original, &set)
     })
 }
 

@@ -7,7 +7,7 @@ use proxy_common::{
     counter::Counter,
     hint,
     net::L4Addr,
-    service::{EndpointState as State, Member},
+    service::{EndpointState as State, EndpointStatus},
 };
 
 use super::{Frontend, Target};
@@ -23,7 +23,7 @@ use crate::{
 /// What one chain picks from.
 struct Choice<'a> {
     chain: String,
-    backends: Vec<&'a (L4Addr, Member)>,
+    backends: Vec<&'a (L4Addr, EndpointStatus)>,
     /// The number of its first slot in the maps of backends.
     first_slot: u32,
     takes_hints: bool,
@@ -51,12 +51,14 @@ fn count<T>(items: &[T]) -> u32 {
     u32::try_from(items.len()).unwrap_or(u32::MAX)
 }
 
-fn by_slot<'a>(set: impl Iterator<Item = &'a (L4Addr, Member)>) -> Vec<&'a (L4Addr, Member)> {
+fn by_slot<'a>(
+    set: impl Iterator<Item = &'a (L4Addr, EndpointStatus)>,
+) -> Vec<&'a (L4Addr, EndpointStatus)> {
     let set: Vec<_> = set.collect();
     slots::arrange(&set, &slots::of(set.iter().map(|it| &it.0)))
 }
 
-fn weight(backends: &[&(L4Addr, Member)]) -> u64 {
+fn weight(backends: &[&(L4Addr, EndpointStatus)]) -> u64 {
     backends.iter().map(|(_, it)| u64::from(it.weight)).sum()
 }
 
@@ -218,7 +220,7 @@ impl Frontend<'_> {
 
     /// The set of the clients that stick to a backend. It goes when the backend does. One that is
     /// passed over gets another, so that its clients stay where they have moved to.
-    fn clients_of(&self, (backend, member): &(L4Addr, Member)) -> String {
+    fn clients_of(&self, (backend, member): &(L4Addr, EndpointStatus)) -> String {
         let name = affinity::set(&self.route.port.name, backend);
         let is_in_use = member.intersects(State::IN_ANY_SET);
         name + if is_in_use { "" } else { "-unattended" }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use proxy_common::{
     net::{Address, L4Addr},
-    service::{EndpointState as State, Member},
+    service::{EndpointState as State, EndpointStatus},
 };
 
 use super::{Family, node_state::NodeState};
@@ -22,7 +22,7 @@ pub fn of_port(
     slices: &[&Slice],
     needs_local_set: bool,
     node: &NodeState,
-) -> BTreeMap<L4Addr, Member> {
+) -> BTreeMap<L4Addr, EndpointStatus> {
     let endpoints = distinct(port, family, slices, node);
     // One of weight 0 keeps its flows, and has no say in who gets the new ones.
     let all = || endpoints.iter().map(|it| it.1).filter(|it| it.weight > 0);
@@ -49,7 +49,7 @@ pub fn of_port(
         if endpoint.weight == 0 {
             state.remove(State::IN_ANY_SET);
         }
-        Member {
+        EndpointStatus {
             weight: endpoint.weight,
             ..state.into()
         }

@@ -115,7 +115,7 @@ fn need(ports: &[PortPlan]) -> Amounts {
         need[Resource::Ranges] += port.source_ranges.len();
         need[Resource::Endpoints] += endpoints;
         need[Resource::Slots] += sets.into_iter().flat_map(|set| port.set(set)).count();
-        need[Resource::Homes] += port.homes.as_ref().map_or(0, BTreeMap::len);
+        need[Resource::BackendNodes] += port.homes.as_ref().map_or(0, BTreeMap::len);
         need[Resource::Pairs] += endpoints * port.frontends.len();
         if port.algorithm == Algorithm::LEAST_CONNECTIONS {
             need[Resource::Loads] += endpoints;

@@ -201,7 +201,7 @@ impl<K: Copy + Ord, V: Copy, Kept: Summary<V>> Mirror<K, V, Kept> {
         self.remove(keys.filter(|key| !keep(key)).collect::<Vec<_>>())
     }
 
-    /// Has the copy follow the kernel. Gives what it had for each key where the two differed.
+    /// Has the copy follow the kernel. Returns what it had for each key where the two differed.
     fn reread(&mut self) -> Result<Vec<(K, Option<Kept>)>> {
         let (mut equal, mut others) = (0, Vec::new());
         self.store.read(&mut |key, value| match Kept::of(value) {

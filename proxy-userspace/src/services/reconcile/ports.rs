@@ -13,7 +13,7 @@ use ipnet::IpNet;
 use proxy_common::{
     balance::{Algorithm, MaglevPage},
     net::{Address, L4Addr},
-    service::{BackendKey, EndpointState, Member, Range, Service, ServiceId, ServiceName, Slot},
+    service::{BackendKey, EndpointState, EndpointStatus, Range, Service, ServiceId, ServiceName, Slot},
 };
 
 use super::{
@@ -30,7 +30,7 @@ pub struct Ports {
     names: Mirror<ServiceId, ServiceName, ShortName>,
     services: Mirror<ServiceId, Service>,
     backends: Mirror<Slot, L4Addr>,
-    endpoints: Mirror<BackendKey, Member>,
+    endpoints: Mirror<BackendKey, EndpointStatus>,
     ranges: Mirror<Range, u8>,
     maglev: Mirror<Slot, MaglevPage, Digest>,
     loads: Mirror<BackendKey, i32, Presence>,
@@ -134,7 +134,7 @@ impl Ports {
         taken[Resource::Endpoints] = self.endpoints.len();
         taken[Resource::Slots] = self.backends.len();
         taken[Resource::Loads] = self.loads.len();
-        taken[Resource::Homes] = self.homes.len();
+        taken[Resource::BackendNodes] = self.homes.len();
         taken
     }
 
@@ -146,12 +146,12 @@ impl Ports {
             held[Resource::Endpoints] += self.endpoints.count(members_of(id));
             held[Resource::Slots] += self.backends.count(slots_of(id));
             held[Resource::Loads] += self.loads.count(members_of(id));
-            held[Resource::Homes] += self.homes.count(members_of(id));
+            held[Resource::BackendNodes] += self.homes.count(members_of(id));
         }
         held
     }
 
-    /// Takes all out of `plan` that the port does not have yet. Gives whether there is such a port.
+    /// Takes all out of `plan` that the port does not have yet. Returns whether there is such a port.
     pub fn trim(&self, service: &Name, plan: &mut PortPlan) -> bool {
         let Some(id) = self.serving_id(service, &plan.name) else {
             return false;
@@ -252,7 +252,7 @@ impl Ports {
             .map(|(socket, state)| (member(id, socket), *state));
         let known = self.endpoints.entries();
         let is_reweighed =
-            |(key, new): (_, Member)| known.get(&key).is_some_and(|old| old.weight != new.weight);
+            |(key, new): (_, EndpointStatus)| known.get(&key).is_some_and(|old| old.weight != new.weight);
         if self.tabled.contains(&id) && endpoints.clone().any(is_reweighed) {
             self.tabled.remove(&id);
         }

@@ -13,7 +13,7 @@ pub enum Resource {
     /// Places in lists of backends. An endpoint that is in both of a port's sets has two.
     Slots,
     Loads,
-    Homes,
+    BackendNodes,
     /// The table has an element for each backend of each frontend. This and the next are limited
     /// for each Service, since all others wait while the kernel takes one Service in.
     Pairs,
@@ -30,7 +30,7 @@ impl Resource {
         Self::Endpoints,
         Self::Slots,
         Self::Loads,
-        Self::Homes,
+        Self::BackendNodes,
         Self::Pairs,
         Self::StickyPairs,
     ];
@@ -43,7 +43,7 @@ impl Resource {
             Self::Frontends | Self::Ranges => 131_072,
             Self::Addresses => 130_000,
             Self::Endpoints | Self::Slots => 500_000,
-            Self::Loads | Self::Homes => 250_000,
+            Self::Loads | Self::BackendNodes => 250_000,
             Self::Pairs => 2_000_000,
             Self::StickyPairs => 10_000,
         }
@@ -60,7 +60,7 @@ impl fmt::Display for Resource {
             Self::Ranges => "source ranges on a node",
             Self::Endpoints | Self::Slots => "endpoints on a node",
             Self::Loads => "endpoints under least-connections on a node",
-            Self::Homes => "endpoints with direct server return on a node",
+            Self::BackendNodes => "endpoints with direct server return on a node",
             Self::Pairs => "pairs of a frontend and an endpoint in a Service",
             Self::StickyPairs => "pairs of a frontend and an endpoint in a Service with affinity",
         };

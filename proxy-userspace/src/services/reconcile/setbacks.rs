@@ -88,7 +88,7 @@ impl Setbacks {
         setback.is_some_and(|it| it.due(taken).is_none_or(|due| now < due))
     }
 
-    /// Gives whether the Service had a setback. That is over unless it is [added](Self::add) again.
+    /// Returns whether the Service had a setback. That is over unless it is [added](Self::add) again.
     pub fn begin_try(&mut self, name: &Name) -> bool {
         let setback = self.current.remove_entry(name);
         let had_one = setback.is_some();

@@ -5,7 +5,9 @@ use proxy_common::{
     balance::MaglevPage,
     net::{Address, L4Addr},
     node::AddressRole,
-    service::{BackendKey, Frontend, Member, Range, Service, ServiceId, ServiceName, Slot, Target},
+    service::{
+        BackendKey, EndpointStatus, Frontend, Range, Service, ServiceId, ServiceName, Slot, Target,
+    },
 };
 
 use super::write_behind::WriteBehind;
@@ -41,7 +43,7 @@ pub struct PortStores {
     pub names: Box<dyn Store<ServiceId, ServiceName>>,
     pub services: Box<dyn Store<ServiceId, Service>>,
     pub backends: Box<dyn Store<Slot, L4Addr>>,
-    pub endpoints: Box<dyn Store<BackendKey, Member>>,
+    pub endpoints: Box<dyn Store<BackendKey, EndpointStatus>>,
     pub ranges: Box<dyn Store<Range, u8>>,
     pub maglev: Box<dyn Store<Slot, MaglevPage>>,
     pub loads: Box<dyn Store<BackendKey, i32>>,

@@ -10,7 +10,9 @@ use proptest::{collection::vec, prelude::*};
 use proxy_common::{
     balance::{Algorithm, MaglevPage},
     net::Protocol,
-    service::{BackendKey, EndpointState, Member, Range, Service as Port, ServiceName, Slot},
+    service::{
+        BackendKey, EndpointState, EndpointStatus, Range, Service as Port, ServiceName, Slot,
+    },
 };
 
 use super::{
@@ -34,7 +36,7 @@ struct Kernel {
     names: BTreeMap<ServiceId, ServiceName>,
     services: BTreeMap<ServiceId, Port>,
     backends: BTreeMap<Slot, L4Addr>,
-    endpoints: BTreeMap<BackendKey, Member>,
+    endpoints: BTreeMap<BackendKey, EndpointStatus>,
     ranges: BTreeMap<Range, u8>,
     maglev: BTreeMap<Slot, MaglevPage>,
     loads: BTreeMap<BackendKey, i32>,
@@ -103,7 +105,7 @@ impl Kernel {
         self.frontends.iter().map(view).collect()
     }
 
-    /// Removes, changes and adds entries, and gives how many.
+    /// Removes, changes and adds entries, and returns how many.
     fn damage(&mut self, dice: &mut fastrand::Rng) -> u64 {
         self.is_damaged = true;
         let mut count = 1;

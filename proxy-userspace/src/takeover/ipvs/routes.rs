@@ -97,7 +97,7 @@ pub fn remove_unless(is_needed: impl Fn(IpAddr) -> bool) -> Result<()> {
     Ok(())
 }
 
-/// The address with which the host would dial `ip`, or else any of its own in that family.
+/// The address with which the host would reach `ip`, or else any of its own in that family.
 fn source_towards(ip: IpAddr) -> Result<Option<IpAddr>> {
     let mut own = route::addresses_on(|name| name != DEVICE)?;
     own.retain(|&it| it.is_ipv4() == ip.is_ipv4() && !it.is_loopback() && !is_link_local(it));

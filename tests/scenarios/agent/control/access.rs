@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use ureq::http::Method;
 
 use super::relay::Relay;
-use crate::operator::{config_with, restart_with};
+use crate::support::operator::{config_with, restart_with};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![

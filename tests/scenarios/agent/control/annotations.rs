@@ -11,8 +11,11 @@ use proxy_common::{
 };
 use serde_json::{Value, json};
 
-use super::contents::{contents, dump, equal_a_fresh_starts};
-use crate::operator::{metric, restart_with};
+use crate::support::{
+    contents::{contents, equal_a_fresh_starts},
+    kernel::entries,
+    operator::{metric, restart_with},
+};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
@@ -31,7 +34,7 @@ fn unknown_algorithm_is_an_event_and_the_default(lab: &Lab) -> Result<()> {
     let web = lab.service("web").backends(&[&backend]);
     let web = lab.publish(web.annotated("sluice/algorithm", "fastest"))?;
     client.reaches(web.cluster_ip(), &backend)?;
-    let ports = dump::<ServiceId, Service>(lab, "services")?;
+    let ports = entries::<ServiceId, Service>(lab.node(0), "services")?;
     ensure!(
         ports
             .iter()
@@ -97,7 +100,7 @@ fn await_nodes(lab: &Lab, present: Range<u8>) -> Result<()> {
         .flat_map(|it| Family::BOTH.map(|family| it.get(family)))
         .collect();
     eventually("the maps know of the present nodes alone", || {
-        let known = dump::<Address, u8>(lab, "nodes")?
+        let known = entries::<Address, u8>(lab.node(0), "nodes")?
             .into_iter()
             .map(|(it, _)| it.ip());
         let known: BTreeSet<_> = known.collect();
@@ -106,7 +109,7 @@ fn await_nodes(lab: &Lab, present: Range<u8>) -> Result<()> {
             "nodes: {:?}",
             known.symmetric_difference(&all).collect::<Vec<_>>()
         );
-        let known = dump::<BackendKey, Address>(lab, "homes")?
+        let known = entries::<BackendKey, Address>(lab.node(0), "homes")?
             .into_iter()
             .map(|(_, it)| it.ip());
         let known: BTreeSet<_> = known.collect();
@@ -128,7 +131,7 @@ fn departed_nodes_leave_nothing(lab: &Lab) -> Result<()> {
     let leave = |mut nodes: Range<u8>| nodes.try_for_each(|n| lab.delete_object(&node(n)));
     join(0..50)?;
     lab.settle()?;
-    ensure!(dump::<Address, u8>(lab, "nodes")?.is_empty());
+    ensure!(entries::<Address, u8>(lab.node(0), "nodes")?.is_empty());
 
     publish_on(lab, 0..200)?;
     join(50..120)?;

@@ -6,9 +6,9 @@ use proxy_common::net::Address;
 use serde_json::json;
 
 use super::relay::{CONNECTION_EACH, Relay};
-use crate::{
-    datapath::direct_return::{direct, sees_client},
-    lifecycle::restarts::kernel::entries,
+use crate::support::{
+    direct_return::{direct, sees_client},
+    kernel::entries,
     operator::{HEALTH_PORT, await_status, config_with, get, on_node},
 };
 

@@ -11,8 +11,11 @@ use proxy_common::{
 };
 use serde_json::json;
 
-use super::contents::{MAPS, contents, dump};
-use crate::operator::{await_idle, await_metric, restart_with};
+use crate::support::{
+    contents::{MAPS, contents},
+    kernel::entries,
+    operator::{await_idle, await_metric, restart_with},
+};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
@@ -51,7 +54,7 @@ fn drift_is_repaired_and_counted(lab: &Lab) -> Result<()> {
 
     let at = web.cluster_ip();
     let frontend = L4Addr::new(at.ip().into(), at.port(), net::Protocol::TCP);
-    let pages = dump::<Slot, [u8; 4000]>(lab, "maglev")?;
+    let pages = entries::<Slot, [u8; 4000]>(lab.node(0), "maglev")?;
     let (page, _) = *pages.first().context("no table")?;
     delete(lab, "frontends", &frontend)?;
     delete(lab, "maglev", &page)?;

@@ -6,8 +6,7 @@ use anyhow::{Context as _, Result, ensure};
 use lab::{Lab, Scenario, Service, eventually, within};
 use serde_json::{Value, json};
 
-use super::contents::MAPS;
-use crate::{lifecycle::restarts::traffic::meanwhile, operator::metric};
+use crate::support::{contents::MAPS, operator::metric, traffic::meanwhile};
 
 const PORTS: u16 = 17;
 const ENDPOINTS: u32 = 1000;

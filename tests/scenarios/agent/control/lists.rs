@@ -4,8 +4,10 @@ use anyhow::Result;
 use lab::{Lab, Scenario};
 use serde_json::json;
 
-use super::contents::equal_a_fresh_starts;
-use crate::operator::{await_status, on_node};
+use crate::support::{
+    contents::equal_a_fresh_starts,
+    operator::{await_status, on_node},
+};
 
 const CHECK_PORT: u16 = 32_001;
 

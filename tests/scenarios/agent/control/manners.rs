@@ -18,7 +18,7 @@ use rcgen::{BasicConstraints, CertificateParams, IsCa, KeyPair};
 use rustls::{ServerConfig, ServerConnection, StreamOwned, pki_types::PrivateKeyDer};
 use serde_json::json;
 
-use crate::operator::config_with;
+use crate::support::operator::config_with;
 
 /// Longer than the agent's own first pause.
 const RETRY_AFTER: Duration = Duration::from_secs(2);
@@ -77,7 +77,7 @@ impl Mock {
         Ok(mock)
     }
 
-    /// Gives the kubeconfig and its token's file.
+    /// Returns the kubeconfig and its token's file.
     fn kubeconfig(&self) -> Result<[PathBuf; 2]> {
         let folder = scratch("manners")?;
         fs::write(folder.join("ca.crt"), &self.certificate)?;

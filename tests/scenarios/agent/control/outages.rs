@@ -12,11 +12,11 @@ use lab::{
 };
 use serde_json::json;
 
-use super::{
+use super::relay::{CONNECTION_EACH, Relay};
+use crate::support::{
     contents::{contents, equal_a_fresh_starts},
-    relay::{CONNECTION_EACH, Relay},
+    operator::{metric, restart_with, scrape},
 };
-use crate::operator::{metric, restart_with, scrape};
 
 const STALENESS: &str = "sluice_api_staleness_seconds";
 
@@ -245,5 +245,5 @@ fn nothing_is_written_from_a_partial_list(lab: &Lab) -> Result<()> {
 fn await_other_watches(lab: &Lab, relay: &Relay) -> Result<()> {
     let host = relay.url().replace("https://", "");
     let series = format!(r#"rest_client_requests_total{{code="200",host="{host}",method="GET"}}"#);
-    crate::operator::await_metric(lab, &series, 7.0)
+    crate::support::operator::await_metric(lab, &series, 7.0)
 }

@@ -6,9 +6,9 @@ use anyhow::{Result, ensure};
 use lab::{Family, Lab, Scenario, eventually, within};
 use serde_json::{Value, json};
 
-use crate::{
-    lifecycle::restarts::traffic::meanwhile,
+use crate::support::{
     operator::{await_idle, await_metric, metric},
+    traffic::meanwhile,
 };
 
 const PATIENCE: Duration = Duration::from_mins(3);

@@ -6,7 +6,7 @@ use anyhow::{Context as _, Result, ensure};
 use lab::{Lab, Protocol, Scenario, eventually};
 use serde_json::json;
 
-use crate::agent::sweeping::table::entries;
+use crate::support::conntrack::entries;
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![Scenario::new(hints_lead_to_the_programs_pick_in_long_lists).on_manifests()]

@@ -7,8 +7,8 @@ use lab::{Lab, Scenario, Shape, eventually, sluice_binary};
 use proxy_common::net::{L4Addr, Protocol};
 use serde_json::{Value, json};
 
-use super::{contents::contents, drift::delete};
-use crate::operator::await_idle;
+use super::drift::delete;
+use crate::support::{contents::contents, operator::await_idle};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![

@@ -3,11 +3,11 @@
 use anyhow::{Context, Result, ensure};
 use aya::programs::TcAttachType::{Egress, Ingress};
 use lab::{Lab, Machine, Scenario, Shape, address::OUTSIDE_SERVERS};
-use proxy_common::node::{Attachment, Device, DeviceRole, Obstacles};
+use proxy_common::node::{Attachment, Device, DeviceRole, FastPathBlockers};
 
-use crate::{
-    agent::configuration::shell,
-    lifecycle::restarts::kernel::{ForeignProgram, Place, becomes, entries, index_of, settings},
+use crate::support::{
+    kernel::{ForeignProgram, Place, becomes, entries, index_of, settings},
+    shell::run_script,
 };
 
 const CONNTRACK: &str = "/proc/sys/net/netfilter/nf_conntrack";
@@ -35,7 +35,7 @@ fn init_container_sets_conntrack_up_and_cleanup_restores_it(_: &Lab) -> Result<(
     let read = || machine.run(&read);
     let init = "$sluice --init-only --conntrack-max-per-core=0";
     let succeeds = |script: &str| {
-        let output = shell(&machine, script)?;
+        let output = run_script(&machine, script)?;
         ensure!(output == "status 0\n", "{script}: {output}");
         Ok(())
     };
@@ -49,7 +49,7 @@ fn init_container_sets_conntrack_up_and_cleanup_restores_it(_: &Lab) -> Result<(
     ensure!(read()? == "1\n172800\n3600\n", "{}", read()?);
 
     let in_a_container = "mount --bind -o ro /proc/sys /proc/sys && $0 cleanup";
-    let output = shell(
+    let output = run_script(
         &machine,
         &format!("unshare --mount sh -c '{in_a_container}' $sluice"),
     )?;
@@ -67,16 +67,16 @@ fn ipsec_policy_is_an_obstacle(lab: &Lab) -> Result<()> {
     let node = lab.node(0);
     let obstacles_are =
         |expected| becomes("obstacles", &expected, || Ok(settings(node)?.obstacles));
-    obstacles_are(Obstacles::empty())?;
+    obstacles_are(FastPathBlockers::empty())?;
     let epoch = settings(node)?.epochs.routes;
 
     node.ip("xfrm policy add src 192.0.2.1 dst 192.0.2.2 dir fwd")?;
-    obstacles_are(Obstacles::IPSEC)?;
+    obstacles_are(FastPathBlockers::IPSEC)?;
     ensure!(settings(node)?.epochs.routes != epoch, "no new epoch");
     node.agent.logs(&["IPsec", "kernel path"])?;
 
     node.ip("xfrm policy flush")?;
-    obstacles_are(Obstacles::empty())
+    obstacles_are(FastPathBlockers::empty())
 }
 
 fn filters_and_shapers_guard_their_devices(lab: &Lab) -> Result<()> {

@@ -5,8 +5,10 @@ use std::{fs, path::PathBuf, process::Command};
 use anyhow::{Context as _, Result, ensure};
 use lab::{Daemon, Frontend, Lab, eventually, scratch, tool};
 
-use super::table::await_count;
-use crate::operator::{await_metric, metric};
+use crate::support::{
+    conntrack::await_count,
+    operator::{await_metric, metric},
+};
 
 const FAILURES: &str = "sluice_conntrack_sweep_failures_total";
 /// Enough for a dump of many datagrams.

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context as _, Result, ensure};
 use lab::{Lab, Machine, Service, stretched};
 
-use super::table;
+use crate::support::conntrack;
 
 const PATIENCE: Duration = Duration::from_secs(3);
 
@@ -109,14 +109,14 @@ fn follow_changes(lab: &Lab, make: impl Fn(&dyn Fn() -> Result<()>) -> Result<()
             "{label}: {kind:?}"
         );
     }
-    table::await_count(lab, first.at, 0)?;
+    conntrack::await_count(lab, first.at, 0)?;
     first.has_got_nothing(lab)?;
 
     lead_to(&[&b], 9000)?;
     all_reach(&senders, &second)?;
     lead_to(&[&b], 9001)?;
     all_reach(&senders, &other_port)?;
-    table::await_count(lab, second.at, 0)?;
+    conntrack::await_count(lab, second.at, 0)?;
 
     make(&|| lab.delete_object(&logs.object()))?;
     lab.settle()?;

@@ -101,7 +101,7 @@ impl<'a> Fleet<'a> {
         self.add_pod(&format!("sluice-{node}"), node, None)
     }
 
-    /// Runs `kubectl sluice ARGS` with no capability. Gives all that it printed, if it ends with `code`.
+    /// Runs `kubectl sluice ARGS` with no capability. Returns all that it printed, if it ends with `code`.
     pub fn kubectl(&self, args: &str, code: i32) -> Result<String> {
         let output = Command::new(tool("setpriv")?)
             .args([

@@ -140,7 +140,7 @@ fn frame(start: [u8; 4], flags: u8, payload: &[u8]) -> Result<Vec<u8>> {
     Ok([&start, &[flags][..], &length[1..], payload].concat())
 }
 
-/// Gives the streams' IDs.
+/// Returns the streams' IDs.
 fn accept_streams(stream: &mut BufReader<impl Read + Write>) -> Result<Vec<[u8; 4]>> {
     const SYN_STREAM: [u8; 4] = [0x80, 3, 0, 1];
     const SYN_REPLY: [u8; 4] = [0x80, 3, 0, 2];

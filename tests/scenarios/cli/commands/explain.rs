@@ -10,10 +10,8 @@ use lab::{
 };
 use serde_json::{Value, json};
 
-use super::{
-    flows,
-    shell::{has, run},
-};
+use super::flows;
+use crate::support::shell::{has, run};
 
 /// The agent pins the program in its own time.
 pub fn await_program(lab: &Lab) -> Result<()> {

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use lab::{Connection, Lab, eventually};
 use serde_json::{Value, json};
 
-use super::shell::has;
+use crate::support::shell::has;
 
 fn rows_of(lab: &Lab, flags: &str, client: SocketAddr) -> Result<Value> {
     let flows = lab.node(0).sluice_json(&format!("flows {flags}"))?;

@@ -6,11 +6,11 @@ use anyhow::{Result, ensure};
 use lab::{Lab, Outcome, Protocol, Scenario, Shape, eventually, scratch};
 use serde_json::{Value, json};
 
-use super::{
-    preflight::finds,
+use super::preflight::finds;
+use crate::support::{
+    operator::config_with,
     shell::{Running, has, run},
 };
-use crate::operator::config_with;
 
 pub fn scenarios() -> Vec<Scenario> {
     let once = [

@@ -6,8 +6,11 @@ use anyhow::{Result, ensure};
 use lab::{Lab, UPLINK, eventually, scratch, sluice_binary};
 use serde_json::{Value, json};
 
-use super::shell::{code_with_no_reader, run};
-use crate::{agent::sweeping::uninstall, lifecycle::takeover::Mode, operator::config_with};
+use crate::support::{
+    kube_proxy::Mode,
+    operator::{config_with, uninstall},
+    shell::{code_with_no_reader, run},
+};
 
 const AS_THE_AGENT: &str = "setpriv --bounding-set=-all,+bpf,+net_admin,+perfmon --inh-caps=-all";
 

@@ -6,10 +6,9 @@ use anyhow::{Context as _, Result, ensure};
 use lab::{Frontend, Lab, Machine, Network, Protocol, Proxy, Scenario, Shape, scratch};
 use serde_json::{Value, json};
 
-use super::shell::{Ended, Running, has, run};
-use crate::{
-    agent::configuration::shell,
+use crate::support::{
     operator::{config_with, on_node},
+    shell::{Ended, Running, has, run, run_script},
 };
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -68,7 +67,7 @@ fn snapshot(lab: &Lab) -> Result<String> {
             | sed '/^table .* kube-proxy/,/^}/d; /^\tchain KUBE-/,/^\t}/d; /^$/d'; \
         find /sys/fs/bpf; tc qdisc | grep -v noqueue; bpftool net show; \
         cd /proc/sys/net; grep -r '' netfilter/nf_conntrack_[atu]* netfilter/*events ipv4/conf/all ipv4/ip_*";
-    shell(lab.node(0), script)
+    run_script(lab.node(0), script)
 }
 
 fn shadow_agrees_with_kube_proxy_and_changes_nothing(lab: &Lab) -> Result<()> {

@@ -13,8 +13,7 @@ use lab::{Lab, Machine, Protocol, Proxy, Scenario, Shape, eventually, scratch, w
 use serde_json::{Value, json};
 use socket2::{Domain, Socket, Type};
 
-use super::shell::Running;
-use crate::datapath::overload::owned::is_owned;
+use crate::support::{kernel::is_owned, shell::Running};
 
 /// The first of the source ports that meet each fate. No other socket gets one of them.
 const REFUSED: u16 = 20_000;

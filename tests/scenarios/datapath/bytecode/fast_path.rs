@@ -20,7 +20,7 @@ use super::{
         REDIRECT, Rig, XDP_TX,
     },
 };
-use crate::lifecycle::restarts::kernel::{index_of, put, settings};
+use crate::support::kernel::{index_of, put, settings};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![

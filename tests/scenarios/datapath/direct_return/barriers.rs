@@ -16,11 +16,14 @@ use nix::{
 use proxy_common::net::Address;
 use serde_json::json;
 
-use super::{DSR_PORT, direct, dsr_header, far_backend, published, sees_client, send_relayed_syn};
+use super::{DSR_PORT, dsr_header, far_backend, send_relayed_syn};
 use crate::{
     datapath::bytecode::packet::{Body, Packet},
-    echo::{self, Echo},
-    lifecycle::restarts::kernel::entries,
+    support::{
+        direct_return::{direct, published, sees_client},
+        echo::{self, Echo},
+        kernel::entries,
+    },
 };
 
 pub fn scenarios() -> Vec<Scenario> {

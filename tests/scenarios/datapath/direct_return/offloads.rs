@@ -2,11 +2,12 @@
 
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
-use lab::{Family, Frontend, Lab, Machine, Scenario, Shape, UPLINK, eventually};
-use serde_json::Value;
+use anyhow::{Result, ensure};
+use lab::{Family, Frontend, Lab, Scenario, Shape, UPLINK, eventually};
 
-use super::{direct, far_backend, published};
+use super::far_backend;
+use crate::support::direct_return::{direct, published};
+use crate::support::kernel::statistic;
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
@@ -19,14 +20,6 @@ pub fn scenarios() -> Vec<Scenario> {
             .spoils_cluster()
             .long(),
     ]
-}
-
-/// One of the kernel's SNMP counters.
-fn statistic(machine: &Machine, name: &str) -> Result<u64> {
-    let all: Value = serde_json::from_str(&machine.run(&format!("nstat -aszj {name}"))?)?;
-    all["kernel"][name]
-        .as_u64()
-        .with_context(|| format!("no {name}"))
 }
 
 /// GRO leaves a packet's checksum to be finished, and a device with no offload then finishes it.

@@ -72,7 +72,7 @@ impl Talk {
         }
     }
 
-    /// Gives by how much `count` grows during some exchanges, in packets for each.
+    /// Returns by how much `count` grows during some exchanges, in packets for each.
     pub fn measure(&mut self, count: impl Fn() -> Result<u64>) -> Result<f64> {
         let before = count()?;
         (0..EXCHANGES).try_for_each(|_| self.ask()?.answer().map(drop))?;

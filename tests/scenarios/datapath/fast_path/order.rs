@@ -9,7 +9,7 @@ use nix::{
     unistd::Pid,
 };
 
-use crate::echo::{self, Echo};
+use crate::support::echo::{self, Echo};
 
 const BURST: u8 = 40;
 /// The number of a burst's first datagram.

@@ -8,12 +8,10 @@ use proxy_common::{
 };
 use serde_json::{Value, json};
 
-use crate::{
-    lifecycle::restarts::{
-        kernel::{PINS, becomes, entries},
-        traffic::{Stage, check_all},
-    },
+use crate::support::{
+    kernel::{PINS, becomes, entries},
     operator::await_metric,
+    traffic::{Stage, check_all},
 };
 
 const ROOM: usize = 64;

@@ -21,12 +21,10 @@ use proxy_common::{
 
 use super::{PATIENCE, kill_agents, owned::await_ownership, restart_with};
 use crate::{
-    datapath::{
-        direct_return::{Resetter, direct, published, sees_client},
-        reuse::await_reuse,
-    },
-    echo::{self, Echo, publish_with_target_port},
-    lifecycle::restarts::{
+    datapath::{direct_return::Resetter, reuse::await_reuse},
+    support::{
+        direct_return::{direct, published, sees_client},
+        echo::{self, Echo, publish_with_target_port},
         kernel::{entries, put, records, settings},
         traffic::Stage,
     },

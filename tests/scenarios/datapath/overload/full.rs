@@ -5,7 +5,7 @@ use lab::{Frontend, Lab, Network, Proxy, Scenario, eventually};
 use proxy_common::{flow::Flow, net::Tuple};
 
 use super::{owned::await_ownership, restart_with};
-use crate::lifecycle::restarts::kernel::entries;
+use crate::support::kernel::entries;
 
 const MAX_FLOWS: usize = 128;
 const BATCH: usize = 40;

@@ -12,20 +12,13 @@ use nix::{
     sched::{CpuSet, sched_getaffinity, sched_setaffinity},
     unistd::Pid,
 };
-use proxy_common::{
-    flow::{Flow, Role},
-    net::{self, Tuple},
-    node::FastPath,
-    young::WAYS,
-};
+use proxy_common::{flow::Flow, net::Tuple, node::FastPath, young::WAYS};
 
 use super::PATIENCE;
-use crate::{
+use crate::support::{
     echo::{self, Echo},
-    lifecycle::restarts::{
-        kernel::{put, records, settings},
-        traffic::{Held, check_all},
-    },
+    kernel::{any_is_owned, is_owned, put, records, settings},
+    traffic::{Held, check_all},
 };
 
 pub fn under_all(shape: Shape) -> bool {
@@ -52,20 +45,6 @@ pub fn scenarios() -> Vec<Scenario> {
     ]
     .map(|it| it.on_manifests().only(under_all))
     .into()
-}
-
-fn any_is_owned(node: &Machine, matches: impl Fn(&Tuple, &Flow) -> bool) -> Result<bool> {
-    Ok(records(node)?
-        .iter()
-        .any(|(key, flow)| flow.role == Role::OWNED && matches(key, flow)))
-}
-
-/// Of the flow that its backend sees coming from `source`.
-pub fn is_owned(node: &Machine, protocol: Protocol, source: SocketAddr) -> Result<bool> {
-    any_is_owned(node, |key, flow| {
-        (key.protocol == net::Protocol::TCP) == (protocol == Protocol::Tcp)
-            && SocketAddr::new(flow.source.ip(), flow.source_port) == source
-    })
 }
 
 /// Under `all`, waits until the programs open such flows. A new device needs a dump first.

@@ -20,13 +20,16 @@ use lab::{
 
 use super::{
     PATIENCE,
-    owned::{await_ownership, is_owned, open_owned, under_all},
+    owned::{await_ownership, open_owned, under_all},
     restart_with,
 };
 use crate::{
     datapath::reuse::await_reuse,
-    echo::{self, publish_with_target_port},
-    lifecycle::restarts::traffic::Held,
+    support::{
+        echo::{self, publish_with_target_port},
+        kernel::is_owned,
+        traffic::Held,
+    },
 };
 
 /// Leaves the programs 128 source ports. Netfilter still has them all.

@@ -10,12 +10,12 @@ use lab::{Lab, Protocol, Scenario, Shape, TARGET_PORT, eventually};
 use proxy_common::observe::Lease;
 use socket2::{Domain, Socket, Type};
 
-use super::{PATIENCE, Rule, is_owned, isolate, open_reused, pods, reused_of, reused_socket};
+use super::{PATIENCE, Rule, isolate, open_reused, pods, reused_of, reused_socket};
 use crate::{
     datapath::bytecode::packet::{Body, Packet},
-    echo::Echo,
-    lifecycle::restarts::{
-        kernel::{put, settings},
+    support::{
+        echo::Echo,
+        kernel::{is_owned, put, settings},
         pair,
         traffic::{Held, check_all},
     },

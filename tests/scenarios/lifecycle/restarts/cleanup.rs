@@ -5,8 +5,11 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use lab::{Lab, Scenario, UPLINK, tool};
 
-use super::{kernel::becomes, traffic::Stage};
-use crate::agent::configuration::shell;
+use crate::support::{
+    kernel::{becomes, tcx_chain},
+    shell::run_script,
+    traffic::Stage,
+};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
@@ -64,7 +67,7 @@ fn describe(lab: &Lab) -> Result<Vec<String>> {
         done; \
         grep -r '' /proc/sys/net/netfilter /proc/sys/net/ipv4/conf /proc/sys/net/ipv4/ip_* \
             | grep -v nf_conntrack_count";
-    let mut lines: Vec<_> = shell(lab.node(0), script)?
+    let mut lines: Vec<_> = run_script(lab.node(0), script)?
         .lines()
         .map(str::to_owned)
         .collect();
@@ -73,7 +76,7 @@ fn describe(lab: &Lab) -> Result<Vec<String>> {
         aya::programs::TcAttachType::Egress,
     ] {
         for device in ["lo", UPLINK] {
-            lines.extend(super::kernel::tcx_chain(lab.node(0), device, hook)?);
+            lines.extend(tcx_chain(lab.node(0), device, hook)?);
         }
     }
     Ok(lines)

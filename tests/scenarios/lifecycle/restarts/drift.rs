@@ -7,15 +7,15 @@ use aya::programs::TcAttachType::{Egress, Ingress};
 use lab::{Family, Frontend, Lab, Load, Machine, Probes, Scenario, UPLINK, eventually};
 use proxy_common::node::{Attachment, Device, Hooks};
 
-use super::{
+use super::with_xdp;
+use crate::support::{
     kernel::{
         ForeignProgram, PINS, Place, await_all_pinned, becomes, entries, index_of, pinned_ids,
         spelt, tcx_chain,
     },
+    operator::metric,
     traffic::{Stage, check_all},
-    with_xdp,
 };
-use crate::operator::metric;
 
 pub fn scenarios() -> Vec<Scenario> {
     let once = |scenario: Scenario| scenario.on_manifests().only(with_xdp).in_one_family();

@@ -12,13 +12,11 @@ use nix::{
 };
 use serde_json::json;
 
-use super::{
-    kernel::{PINS, becomes, pinned_ids, settings},
-    traffic::{Stage, meanwhile},
-};
-use crate::{
-    agent::configuration::shell,
+use crate::support::{
+    kernel::{PINS, await_all_pinned, becomes, pinned_ids, settings},
     operator::{HEALTH_PORT, await_status, get, on_node, restart_with},
+    shell::run_script,
+    traffic::{Stage, meanwhile},
 };
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -102,7 +100,7 @@ fn replaced_agent_writes_nothing_until_its_successor_is_gone(lab: &Lab) -> Resul
         .context("the old agent is no longer ready")?;
 
     // With the new one frozen, any change would be the old one's.
-    super::kernel::await_all_pinned(node)?;
+    await_all_pinned(node)?;
     kill(
         Pid::from_raw(newcomer.process.pid().try_into()?),
         Signal::SIGSTOP,
@@ -139,7 +137,7 @@ fn replaced_agent_writes_nothing_until_its_successor_is_gone(lab: &Lab) -> Resul
 /// The old agent is frozen, so that it is slow to notice.
 fn removed_pins_let_no_second_agent_write(lab: &Lab) -> Result<()> {
     let (node, stage) = (lab.node(0), Stage::new(lab)?);
-    super::kernel::await_all_pinned(node)?;
+    await_all_pinned(node)?;
     let (old, start) = (node.agent.pid()?.try_into()?, node.agent.log().len());
     kill(Pid::from_raw(old), Signal::SIGSTOP)?;
     let while_frozen = || {
@@ -237,7 +235,7 @@ fn broken_build() -> Result<PathBuf> {
 fn build_that_fails_to_load_changes_nothing(lab: &Lab) -> Result<()> {
     let (node, stage, build) = (lab.node(0), Stage::new(lab)?, broken_build()?);
     let mut held = stage.hold(1)?;
-    super::kernel::await_all_pinned(node)?;
+    await_all_pinned(node)?;
     let before = pinned_ids(node)?;
     let fails = |flags| {
         let start = node.agent.log().len();
@@ -277,7 +275,7 @@ fn other_users_cannot_touch_the_lock(lab: &Lab) -> Result<()> {
     node.run(&format!("chmod 755 {PINS}"))?;
     node.agent.start()?;
     let nobody = "setpriv --reuid=65534 --regid=65534 --clear-groups";
-    let output = shell(
+    let output = run_script(
         node,
         &format!("{nobody} ls /sys/fs/bpf && {nobody} flock -ns {PINS} true"),
     )?;

@@ -10,10 +10,10 @@ use anyhow::{Context, Result, ensure};
 use lab::{Lab, Node, Scenario, Shape};
 use proxy_common::LAYOUT_VERSION;
 
-use super::{
+use super::with_xdp;
+use crate::support::{
     kernel::{PINS, await_all_pinned, pinned_ids, put},
     traffic::{Stage, check_all},
-    with_xdp,
 };
 
 pub fn scenarios() -> Vec<Scenario> {

@@ -17,11 +17,8 @@ use lab::{Lab, Network, Node, Proxy, Scenario, Shape, released_binary, sluice_bi
 use proxy_common::LAYOUT_VERSION;
 
 use self::flows::{Cast, Flows};
-use super::{
-    cleanup::Snapshot,
-    kernel::{PINS, becomes, tcx_chain},
-    migration::is_migrating,
-};
+use super::{cleanup::Snapshot, migration::is_migrating};
+use crate::support::kernel::{PINS, becomes, tcx_chain};
 
 /// What the release raised, with the kernel's defaults.
 const SYSCTLS: [(&str, &str); 3] = [

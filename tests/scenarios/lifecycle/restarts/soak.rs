@@ -15,8 +15,10 @@ use lab::{
     Shape, eventually, output_of,
 };
 
-use super::traffic::{Held, meanwhile};
-use crate::agent::control::contents::equal_a_fresh_starts;
+use crate::support::{
+    contents::equal_a_fresh_starts,
+    traffic::{Held, meanwhile},
+};
 
 const SEED: u64 = 1;
 const LONG_FLOWS: usize = 1000;

@@ -5,7 +5,8 @@ use std::time::Duration;
 use anyhow::{Context as _, Result};
 use lab::{Family, Frontend, Lab, Machine, Protocol, Proxy, Scenario, Service, Shape, within};
 
-use super::{Mode, held::Pair, settle, take_over};
+use super::{held::Pair, settle, take_over};
+use crate::support::kube_proxy::Mode;
 
 pub fn scenarios() -> [Scenario; 2] {
     [

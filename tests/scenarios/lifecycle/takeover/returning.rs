@@ -5,7 +5,8 @@ use std::{fs, process::Command, time::Duration};
 use anyhow::{Result, ensure};
 use lab::{Daemon, Lab, Scenario, Shape, scratch, sluice_binary, within};
 
-use super::{Mode, held::Pair, settle, take_over};
+use super::{held::Pair, settle, take_over};
+use crate::support::kube_proxy::Mode;
 
 pub fn scenarios() -> [Scenario; 2] {
     [

@@ -9,7 +9,7 @@ use super::{
     AMPLE, Stage, bar_node, causes, everyday, is_reset_in_time, long, rules_are_sound,
     with_failover,
 };
-use crate::datapath::direct_return::{published, sees_client};
+use crate::support::direct_return::{published, sees_client};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![

@@ -7,7 +7,7 @@ use anyhow::Result;
 use proxy_common::{
     balance::Algorithm,
     net::{Address, Protocol},
-    node::{AddressRole, Device, DeviceRole, FastPath, LOOPBACK, Obstacles, Settings},
+    node::{AddressRole, Device, DeviceRole, FastPath, FastPathBlockers, LOOPBACK, Settings},
     observe::Explanation,
     service::{BackendKey, ClientKind, ClientPolicy, EndpointState, FrontendKind},
 };
@@ -35,7 +35,7 @@ pub fn of(maps: &Maps, it: &Explanation) -> Result<(&'static str, String)> {
     }
     if settings.fast_path == FastPath::OFF {
         return stays("the fast path is off");
-    } else if settings.obstacles.contains(Obstacles::IPSEC) {
+    } else if settings.obstacles.contains(FastPathBlockers::IPSEC) {
         return stays("the node has IPsec policies");
     } else if role.contains(AddressRole::LOCAL) {
         return stays("the backend is on the host");
@@ -89,7 +89,7 @@ fn why_not_owned(
     let service = maps.services.get(&id)?.unwrap_or_default();
     let member = BackendKey::new(id, it.backend.address, it.backend.port);
     let state = maps.endpoints.get(&member)?.unwrap_or_default();
-    let dialled = maps.addresses.get(&it.key.destination)?.unwrap_or_default();
+    let destination_role = maps.addresses.get(&it.key.destination)?.unwrap_or_default();
     let (now, reuses) = (bpf::now()?, settings.fast_path == FastPath::POLICY);
     let is_pods = it.client == ClientKind::POD
         || it.frontend.kind == FrontendKind::CLUSTER_IP && it.frontend.pods == it.frontend.outside;
@@ -105,7 +105,7 @@ fn why_not_owned(
         "the nftables table keeps affinity and round-robin's turns"
     } else if it.policy.contains(ClientPolicy::DIRECT_RETURN) {
         "the Service has direct server return"
-    } else if dialled.contains(AddressRole::CLUSTER_IP | AddressRole::LOCAL) {
+    } else if destination_role.contains(AddressRole::CLUSTER_IP | AddressRole::LOCAL) {
         "the node has the ClusterIP on a device"
     } else if !entrance.is_surveyed || !exit.is_surveyed {
         "a device on its way is new"

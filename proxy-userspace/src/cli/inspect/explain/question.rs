@@ -24,7 +24,7 @@ use crate::{
 
 #[derive(Args)]
 pub struct Question {
-    /// A Service, for each of its frontends, or the address that is dialled
+    /// A Service, for each of its frontends, or the address that the client connects to
     #[arg(
         value_name = "[NAMESPACE/]NAME[:PORT] | ADDRESS:PORT",
         required_unless_present = "service"
@@ -95,7 +95,7 @@ type Addresses = BTreeMap<Address, AddressRole>;
 impl Question {
     pub fn flows(&self, maps: &Maps) -> Result<Vec<Explanation>> {
         let addresses: Addresses = maps.addresses.entries()?;
-        let mut dialled =
+        let mut destinations =
             match (self.target.as_ref().or(self.service.as_ref())).context("name a Service")? {
                 Target::Address(address) => self.at_address(maps, *address)?,
                 Target::Service { name, port } => {
@@ -107,12 +107,15 @@ impl Question {
                 }
             };
         let protocol = self.protocol.map(Protocol::from);
-        dialled.retain(|to| protocol.is_none_or(|protocol| to.protocol == protocol));
-        ensure!(!dialled.is_empty(), "it has no port of that protocol");
+        destinations.retain(|to| protocol.is_none_or(|protocol| to.protocol == protocol));
+        ensure!(!destinations.is_empty(), "it has no port of that protocol");
         if let Some(from) = self.from {
-            dialled.retain(|to| to.address.is_v4() == from.is_ipv4());
+            destinations.retain(|to| to.address.is_v4() == from.is_ipv4());
             let from = from.ip();
-            ensure!(!dialled.is_empty(), "it is not of the IP family of {from}");
+            ensure!(
+                !destinations.is_empty(),
+                "it is not of the IP family of {from}"
+            );
         }
         let flow = |to: L4Addr| {
             let (from, device) = self.client_of(&addresses, to.address.ip())?;
@@ -123,7 +126,7 @@ impl Question {
                 ..Explanation::default()
             })
         };
-        dialled.into_iter().map(flow).collect()
+        destinations.into_iter().map(flow).collect()
     }
 
     /// In each protocol that has the port, or else in one.
@@ -144,7 +147,7 @@ impl Question {
         let Some(from) = self.from else {
             let source = route::to(to)?.and_then(|route| route.source);
             let source = source.or_else(|| own_address(addresses, AddressRole::LOCAL, &to.into()));
-            let source = source.with_context(|| format!("this host could not dial {to}"))?;
+            let source = source.with_context(|| format!("this host could not connect to {to}"))?;
             return Ok((SocketAddr::new(source, 0), LOOPBACK));
         };
         let ip = from.ip();
@@ -186,23 +189,23 @@ fn of_service(
         frontends.retain(|(_, frontend)| ports.contains(&frontend.service));
     }
     frontends.sort_by_key(|(socket, frontend)| (frontend.kind, *socket));
-    let dialled = frontends.into_iter().filter_map(|(mut socket, frontend)| {
+    let destinations = frontends.into_iter().filter_map(|(mut socket, frontend)| {
         if frontend.kind == FrontendKind::NODE_PORT {
             let ip = own_address(addresses, AddressRole::NODE_PORTS, &socket.address)?;
             socket.address = ip.into();
         }
         Some(socket)
     });
-    let dialled: Vec<_> = dialled.collect();
+    let destinations: Vec<_> = destinations.collect();
     ensure!(
-        !dialled.is_empty(),
+        !destinations.is_empty(),
         "this node serves no {}{}{}: `sluice services` lists what it does. Headless and ExternalName \
          Services need no proxy",
         wanted.service.as_deref().unwrap_or_default().escape_debug(),
         (wanted.namespace.as_ref()).map_or_else(String::new, |it| format!(" in namespace {it:?}")),
         port.map_or_else(String::new, |port| format!(" with a port {port:?}")),
     );
-    Ok(dialled)
+    Ok(destinations)
 }
 
 /// One of the node's with this role, in the family of `peer`.

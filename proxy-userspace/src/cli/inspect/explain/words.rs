@@ -1,6 +1,6 @@
-//! The reasons behind a verdict.
+//! The reasons behind a result of `sluice explain`.
 
-use proxy_common::service::{ClientPolicy, EndpointState as State, Member};
+use proxy_common::service::{ClientPolicy, EndpointState as State, EndpointStatus};
 
 pub const NO_FRONTEND: &str = "no_frontend";
 pub const NO_HOST_ROUTE: &str = "no_host_route";
@@ -18,7 +18,7 @@ pub fn advice(reason: &str) -> &'static str {
 }
 
 /// Why an endpoint gets no new flow of a client with this policy.
-pub fn exclusion(state: Member, policy: ClientPolicy) -> Option<&'static str> {
+pub fn exclusion(state: EndpointStatus, policy: ClientPolicy) -> Option<&'static str> {
     let is_draining = state.contains(State::SERVING | State::TERMINATING);
     Some(if state.is_eligible(policy) {
         return None;

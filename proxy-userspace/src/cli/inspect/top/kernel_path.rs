@@ -3,7 +3,7 @@
 use std::{collections::HashMap, process};
 
 use anyhow::Result;
-use proxy_common::{observe::Tally, service::ServiceId};
+use proxy_common::{observe::ServiceStats, service::ServiceId};
 
 use crate::{
     bpf::maps::Maps,
@@ -59,7 +59,11 @@ impl KernelPath {
     }
 
     /// Adds what has happened since the last call.
-    pub fn add_gains(&mut self, maps: &Maps, gains: &mut HashMap<ServiceId, Tally>) -> Result<()> {
+    pub fn add_gains(
+        &mut self,
+        maps: &Maps,
+        gains: &mut HashMap<ServiceId, ServiceStats>,
+    ) -> Result<()> {
         self.note_drops(maps)?;
         for (service, drops) in self.drops.drain() {
             gains.entry(service).or_default().drops += drops;
@@ -75,13 +79,13 @@ impl KernelPath {
                 continue;
             }
             let [packets, bytes] = super::gain(self.counts.get(key), now);
-            let tally = gains.entry(service).or_default();
+            let stats = gains.entry(service).or_default();
             match counted {
-                Counted::FirstPackets => tally.flows += packets,
+                Counted::FirstPackets => stats.flows += packets,
                 Counted::Resets => {}
                 Counted::Packets => {
-                    tally.packets += packets;
-                    tally.bytes += bytes;
+                    stats.packets += packets;
+                    stats.bytes += bytes;
                 }
             }
         }

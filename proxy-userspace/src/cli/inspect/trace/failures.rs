@@ -30,7 +30,7 @@ const MOST_FOLLOWED: usize = 1 << 18;
 
 /// The prefixes in the log: of a first packet before DNAT, after DNAT and after the firewall, and
 /// of the ICMP error for a closed port.
-pub const DIALLED: &str = "dialled";
+pub const ORIGINAL: &str = "original";
 const TRANSLATED: &str = "translated";
 const PASSED: &str = "passed";
 const CLOSED_PORT: &str = "closed_port";
@@ -55,7 +55,7 @@ pub struct Failures {
 }
 
 impl Failures {
-    pub fn note_dialled(&mut self, tuple: Tuple, service: ServiceId, now: Instant) {
+    pub fn note_original(&mut self, tuple: Tuple, service: ServiceId, now: Instant) {
         if service != ServiceId::NONE && self.within.len() < MOST_FOLLOWED {
             let event = Event {
                 tuple,
@@ -140,7 +140,7 @@ pub fn add_table() -> Result<Table> {
         [Hook::Prerouting, Hook::Output],
         [Hook::Input, Hook::Postrouting],
     );
-    add(DIALLED, entries, -102, first(0, DIALLED));
+    add(ORIGINAL, entries, -102, first(0, ORIGINAL));
     add(TRANSLATED, entries, -90, first(status::DNAT, TRANSLATED));
     add(PASSED, exits, 98, first(status::DNAT, PASSED));
     add(CLOSED_PORT, exits, 102, closed_port.into());

@@ -100,9 +100,9 @@ impl KernelPath {
                     reason: counter as u16,
                 };
                 seen.push((event, None));
-            } else if prefix == failures::DIALLED {
+            } else if prefix == failures::ORIGINAL {
                 let service = frontends.service_at(tuple.to())?;
-                self.failures.note_dialled(tuple, service, now);
+                self.failures.note_original(tuple, service, now);
             } else {
                 seen.extend(self.failures.note_logged(&prefix, &tuple));
             }
@@ -143,7 +143,7 @@ impl KernelPath {
             Change::Updated => match (self.phases.get(&key).copied(), phase) {
                 (Some(Phase::Opening), Phase::Open) => {
                     self.phases.insert(key, phase);
-                    Some(EventKind::CONFIRMED)
+                    Some(EventKind::ANSWERED)
                 }
                 (before, Phase::Closed) if before != Some(phase) => {
                     self.phases.insert(key, phase);
@@ -156,7 +156,7 @@ impl KernelPath {
                 if key.protocol == Protocol::UDP {
                     let is_swept = news.was_requested
                         && !maps.keeps_flow(&key.to(), &news.entry.reply.from())?;
-                    is_swept.then_some(EventKind::HEALED)
+                    is_swept.then_some(EventKind::RESELECTED)
                 } else {
                     // Conntrack destroys a connection at once if a reset is its first answer.
                     let is_news =

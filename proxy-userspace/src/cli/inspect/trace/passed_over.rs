@@ -28,7 +28,7 @@ const SHORTEST_REST: Duration = Duration::from_millis(250);
 const REST_PER_LOOK: u32 = 20;
 
 #[derive(Default)]
-pub struct Lookout {
+pub struct Watcher {
     known: BTreeMap<BackendKey, PassedOver>,
     next_look: Option<Instant>,
 }
@@ -46,8 +46,8 @@ pub struct Line {
     backend: SocketAddr,
 }
 
-impl Lookout {
-    /// The first call gives those that are passed over already.
+impl Watcher {
+    /// The first call returns those that are passed over already.
     pub fn take(&mut self, maps: &Maps, options: &Options) -> Result<Vec<Line>> {
         let (start, mut current) = (Instant::now(), BTreeMap::new());
         if options.drops || self.next_look.is_some_and(|next| start < next) {

@@ -35,7 +35,7 @@ pub struct Stub {
 }
 
 impl Stub {
-    /// Gives the object's name.
+    /// Returns the object's name.
     pub fn report<O: Object>(&self, error: &impl Display) -> Name {
         let name = O::named(
             self.metadata.namespace.as_deref(),
@@ -50,7 +50,7 @@ fn listed<T>(objects: Vec<(Name, T)>, unread: Vec<Name>) -> Update<T> {
     Update::ListedBut(objects.into_iter().collect(), unread)
 }
 
-/// Gives the objects and the list's version, and only if the list is whole.
+/// Returns the objects and the list's version, and only if the list is whole.
 pub async fn read_list<O: Object>(
     mut list: Values<impl AsyncBufRead + Unpin>,
 ) -> Result<(Update<O::Compact>, String)> {
@@ -139,7 +139,7 @@ async fn read_protobuf<O: Object>(
     ))
 }
 
-/// Also gives the head's own length.
+/// Also returns the head's own length.
 async fn read_head(list: &mut Values<impl AsyncBufRead + Unpin>) -> Result<(Head, usize)> {
     let all = list.ahead(Head::LONGEST).await?;
     let mut rest = all;

@@ -42,7 +42,7 @@ impl Head {
     /// Two numbers of ten bytes.
     pub const LONGEST: usize = 20;
 
-    /// Gives `None` if it is cut short, or of a type that Kubernetes' lists do not have.
+    /// Returns `None` if it is cut short, or of a type that Kubernetes' lists do not have.
     pub fn take(bytes: &mut &[u8]) -> Option<Self> {
         let tag = take_number(bytes)?;
         let (value, length) = match tag & 7 {

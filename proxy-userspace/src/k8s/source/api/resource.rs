@@ -250,7 +250,7 @@ struct Event<T> {
     object: T,
 }
 
-/// Gives what has changed, and the version that the watch has reached.
+/// Returns what has changed, and the version that the watch has reached.
 async fn read_event<O: Object>(
     events: &mut Values<impl AsyncBufRead + Unpin>,
 ) -> Result<(Option<Update<O::Compact>>, Option<String>)> {

@@ -81,7 +81,7 @@ async fn from_file(path: &Path, master: Option<&Uri>) -> Result<(Config, Option<
     from_kubeconfig(Kubeconfig::read_from(path)?, master).await
 }
 
-/// Also gives the cluster's `proxy-url`.
+/// Also returns the cluster's `proxy-url`.
 pub async fn from_kubeconfig(
     mut file: Kubeconfig,
     master: Option<&Uri>,

@@ -107,7 +107,7 @@ impl<R: AsyncBufRead + Unpin> Values<R> {
         }
     }
 
-    /// Gives whether more has come.
+    /// Returns whether more has come.
     async fn receive(&mut self) -> Result<bool> {
         self.buffer.drain(..self.position);
         self.position = 0;

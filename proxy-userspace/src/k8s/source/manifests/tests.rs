@@ -14,7 +14,7 @@ impl Folder {
         Self(tempfile::tempdir().unwrap(), Files::default())
     }
 
-    /// Saves a file as editors do, and gives what the folder then holds.
+    /// Saves a file as editors do, and returns what the folder then holds.
     fn save(&mut self, name: &str, content: impl AsRef<[u8]>) -> Objects {
         let draft = self.0.path().join(".draft");
         fs::write(&draft, content).unwrap();

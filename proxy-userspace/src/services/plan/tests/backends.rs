@@ -125,7 +125,7 @@ fn of_two_copies_the_one_that_stays_counts() {
     }
 }
 
-/// A shortcut to any other backend would skip a masquerade of the CNI's.
+/// A fast path to any other backend would skip a masquerade of the CNI's.
 #[test]
 fn only_backends_known_to_be_pods_are_on_the_pod_network() {
     let endpoints = ["10.244.1.1", "10.244.2.1", "172.18.0.11"];

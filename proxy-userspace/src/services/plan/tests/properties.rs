@@ -75,7 +75,7 @@ proptest! {
     #[test]
     fn hints_never_leave_a_service_without_backends(all in vec(endpoint(), 0..8)) {
         let plan = planned(&[&all]);
-        let is_usable = |state: &Member| {
+        let is_usable = |state: &EndpointStatus| {
             state.contains(State::READY) || state.contains(State::SERVING | State::TERMINATING)
         };
         let has_backends = plan.set(State::IN_CLUSTER_SET).next().is_some();

@@ -14,7 +14,7 @@ fn planned(weight: &str) -> ServicePlan {
     Setup::default().plan(&manifests.concat())
 }
 
-fn first(plan: &ServicePlan) -> Member {
+fn first(plan: &ServicePlan) -> EndpointStatus {
     *plan.ports[0].endpoints.values().next().unwrap()
 }
 

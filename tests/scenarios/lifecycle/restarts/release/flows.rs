@@ -9,7 +9,7 @@ use lab::{
 };
 use serde_json::json;
 
-use crate::lifecycle::restarts::{
+use crate::support::{
     pair::{self, Pair},
     traffic::{Held, await_direct_return, meanwhile},
 };

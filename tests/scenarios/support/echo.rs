@@ -22,7 +22,7 @@ impl Echo {
         Ok(Self(socket))
     }
 
-    /// Sends `length` bytes there and back, and gives the source that the backend saw.
+    /// Sends `length` bytes there and back, and returns the source that the backend saw.
     pub fn trip(&self, client: &UdpSocket, to: SocketAddr, length: usize) -> Result<SocketAddr> {
         let sent: Vec<u8> = (0..=250).cycle().take(length).collect();
         let mut received = vec![0; 1 << 16];

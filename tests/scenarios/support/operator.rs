@@ -3,7 +3,7 @@
 use std::{fs, net::SocketAddr, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use lab::{Lab, Machine, Network, Proxy, Shape, eventually, scratch};
+use lab::{Lab, Machine, Network, Proxy, Shape, UPLINK, eventually, scratch};
 use serde_json::Value;
 use ureq::http::Response;
 
@@ -98,4 +98,18 @@ pub fn await_metric(lab: &Lab, series: &str, expected: f64) -> Result<()> {
         ensure!(value.total_cmp(&expected).is_eq(), "it is {value}");
         Ok(())
     })
+}
+
+/// Has the sweeper walk the flow maps now, as it does when the node's addresses change.
+pub fn hasten_expiry(lab: &Lab) -> Result<()> {
+    for verb in ["add", "delete"] {
+        (lab.node(0)).ip(&format!("address {verb} 192.0.2.99/32 dev {UPLINK}"))?;
+        lab.settle()?;
+    }
+    Ok(())
+}
+
+pub fn uninstall(lab: &Lab) -> Result<()> {
+    lab.node(0).agent.stop()?;
+    lab.node(0).sluice("cleanup").map(drop)
 }

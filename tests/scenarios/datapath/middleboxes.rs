@@ -11,7 +11,7 @@ use lab::{
 use socket2::SockRef;
 
 use super::overload::owned::await_ownership;
-use crate::survey::{all_of, all_reach};
+use crate::support::survey::{all_of, all_reach};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![

@@ -5,7 +5,7 @@ use std::{future::pending, sync::Arc};
 use anyhow::{Context as _, Result};
 use netlink_sys::protocols::NETLINK_XFRM;
 use nix::errno::Errno;
-use proxy_common::node::Obstacles;
+use proxy_common::node::FastPathBlockers;
 use tracing::info;
 
 use crate::{
@@ -16,7 +16,7 @@ use crate::{
 pub struct IpsecWatcher {
     /// `None` on a kernel without IPsec.
     xfrm: Option<(Netlink, Subscription)>,
-    known: Obstacles,
+    known: FastPathBlockers,
 }
 
 impl IpsecWatcher {
@@ -28,18 +28,18 @@ impl IpsecWatcher {
         };
         Ok(Self {
             xfrm,
-            known: Obstacles::empty(),
+            known: FastPathBlockers::empty(),
         })
     }
 
     /// Returns the present obstacles, and logs those that are news.
-    pub fn look(&mut self) -> Result<Obstacles> {
-        let mut found = Obstacles::empty();
+    pub fn look(&mut self) -> Result<FastPathBlockers> {
+        let mut found = FastPathBlockers::empty();
         if let Some((netlink, _)) = &mut self.xfrm {
             let has_policies = has_policies(netlink).context("counting IPsec policies")?;
-            found.set(Obstacles::IPSEC, has_policies);
+            found.set(FastPathBlockers::IPSEC, has_policies);
         }
-        if found.contains(Obstacles::IPSEC) && self.known.is_empty() {
+        if found.contains(FastPathBlockers::IPSEC) && self.known.is_empty() {
             info!("the node has IPsec policies, so every flow takes the kernel path");
         } else if found.is_empty() && !self.known.is_empty() {
             info!("nothing keeps the node's flows from the fast path any more");

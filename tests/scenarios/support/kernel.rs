@@ -1,6 +1,9 @@
 //! Reads and disturbs a node's BPF state from outside the agent.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+};
 
 use anyhow::{Context, Result, ensure};
 use aya::{
@@ -12,10 +15,10 @@ use aya::{
     },
 };
 use bytemuck::Pod;
-use lab::{Arrival, Load, Machine, eventually};
+use lab::{Arrival, Load, Machine, Protocol, eventually};
 use proxy_common::{
-    flow::Flow,
-    net::Tuple,
+    flow::{Flow, Role},
+    net::{self, Tuple},
     node::Settings,
     young::{Bucket, Record, WAYS},
 };
@@ -191,4 +194,26 @@ pub fn await_all_pinned(node: &Machine) -> Result<()> {
         );
         Ok(())
     })
+}
+
+pub fn any_is_owned(node: &Machine, matches: impl Fn(&Tuple, &Flow) -> bool) -> Result<bool> {
+    Ok(records(node)?
+        .iter()
+        .any(|(key, flow)| flow.role == Role::OWNED && matches(key, flow)))
+}
+
+/// Of the flow that its backend sees coming from `source`.
+pub fn is_owned(node: &Machine, protocol: Protocol, source: SocketAddr) -> Result<bool> {
+    any_is_owned(node, |key, flow| {
+        (key.protocol == net::Protocol::TCP) == (protocol == Protocol::Tcp)
+            && SocketAddr::new(flow.source.ip(), flow.source_port) == source
+    })
+}
+
+/// One of the kernel's SNMP counters.
+pub fn statistic(machine: &Machine, name: &str) -> Result<u64> {
+    let all: Value = serde_json::from_str(&machine.run(&format!("nstat -aszj {name}"))?)?;
+    all["kernel"][name]
+        .as_u64()
+        .with_context(|| format!("no {name}"))
 }

@@ -2,40 +2,24 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context as _, Result, anyhow, ensure};
-use bytemuck::Pod;
+use anyhow::{Result, ensure};
 use lab::{Lab, eventually};
 use proxy_common::{
     balance::MaglevPage,
     net::{Address, L4Addr},
     service::{BackendKey, Frontend, Range, Service, ServiceId, ServiceName, Slot},
 };
-use serde_json::Value;
 
-use crate::operator::await_idle;
+use super::{kernel::entries, operator::await_idle};
 
 pub const MAPS: &str = "/sys/fs/bpf/sluice/maps";
 
-pub fn dump<K: Pod, V: Pod>(lab: &Lab, map: &str) -> Result<Vec<(K, V)>> {
-    let json = lab
-        .node(0)
-        .run(&format!("bpftool -j map dump pinned {MAPS}/{map}"))?;
-    let entries: Vec<Value> = serde_json::from_str(&json)?;
-    let entry = |it: &Value| Ok((decode(&it["key"])?, decode(&it["value"])?));
-    entries.iter().map(entry).collect()
-}
-
-fn decode<T: Pod>(bytes: &Value) -> Result<T> {
-    let byte = |it: &Value| u8::from_str_radix(it.as_str()?.strip_prefix("0x")?, 16).ok();
-    let bytes = bytes.as_array().into_iter().flatten().map(byte);
-    let bytes: Vec<_> = bytes.collect::<Option<_>>().context("not a byte")?;
-    bytemuck::try_pod_read_unaligned(&bytes).map_err(|error| anyhow!("{error}"))
-}
-
 /// A line for each entry. IDs and generations depend on history, so they are resolved.
 pub fn contents(lab: &Lab) -> Result<BTreeSet<String>> {
-    let names: BTreeMap<ServiceId, ServiceName> = dump(lab, "service_names")?.into_iter().collect();
-    let services: BTreeMap<ServiceId, Service> = dump(lab, "services")?.into_iter().collect();
+    let names: BTreeMap<ServiceId, ServiceName> =
+        entries(lab.node(0), "service_names")?.into_iter().collect();
+    let services: BTreeMap<ServiceId, Service> =
+        entries(lab.node(0), "services")?.into_iter().collect();
     let name = |id: ServiceId| match names.get(&id) {
         Some(it) => format!(
             "{}:{}/{}",
@@ -56,7 +40,7 @@ pub fn contents(lab: &Lab) -> Result<BTreeSet<String>> {
     let mut lines: BTreeSet<_> = names.keys().map(|&id| name(id)).collect();
     macro_rules! add {
         ($map:literal, |$key:ident: $k:ty, $value:ident: $v:ty| $line:expr) => {
-            for ($key, $value) in dump::<$k, $v>(lab, $map)? {
+            for ($key, $value) in entries::<$k, $v>(lab.node(0), $map)? {
                 lines.insert(format!("{} {:?}", $map, $line));
             }
         };

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context as _, Result, ensure};
-use lab::{Lab, sluice_binary, within};
+use lab::{Lab, Machine, sluice_binary, within};
 use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
@@ -136,4 +136,11 @@ pub fn has(found: &Value, expected: &Value) -> Result<()> {
     }
     ensure!(includes(found, expected), "{found:#} lacks {expected:#}");
     Ok(())
+}
+
+/// Runs `script` on a machine that never had an agent, and returns all that it printed.
+pub fn run_script(machine: &Machine, script: &str) -> Result<String> {
+    let mut shell = Command::new("sh");
+    shell.args(["-c", &format!("({script}) 2>&1; echo status $?")]);
+    machine.output(shell.env("sluice", sluice_binary()?), "")
 }
