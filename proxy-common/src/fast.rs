@@ -211,7 +211,7 @@ impl FastEntry {
 
     /// Whether the receiver could heed a reset with this sequence number.
     pub fn could_be_reset_at(&self, sequence: u32, twin: &Self) -> bool {
-        /// Allows for the packets that went by while the agent rewrote the entries.
+        /// Allows for the packets that went by unobserved, such as fragments.
         const SLACK: u32 = 1 << 22;
         let in_flight = self
             .end
@@ -241,7 +241,35 @@ impl FastEntry {
     }
 }
 
-assert_size!(FastEntry = 144);
+/// The agent's answer to a request for promotion. The `sluice_promote` program applies it in place,
+/// since an entry that the agent read and wrote back would miss the packets in between.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Decision {
+    /// The keys of the flow's two entries. If it is promoted, the client's direction comes first.
+    pub keys: [Tuple; 2],
+    pub service: ServiceId,
+    pub standing: Standing,
+    pub padding: [u8; 3],
+}
+
+impl Decision {
+    /// Where it lies in the frame of a test run: past an Ethernet header, and aligned.
+    pub const OFFSET: u32 = 16;
+
+    pub fn apply(&self, entry: &mut FastEntry, leads: bool, now: Instant) {
+        if self.standing == Standing::PROMOTED {
+            entry.is_liberal = (entry.translated.protocol == Protocol::TCP).into();
+            (entry.service, entry.leads) = (self.service, leads.into());
+            if entry.standing == Standing::BARRED {
+                return;
+            }
+        }
+        entry.stand(self.standing, now);
+    }
+}
+
+assert_size!(FastEntry = 144, Decision = 88);
 
 #[cfg(test)]
 mod tests {

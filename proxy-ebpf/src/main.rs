@@ -56,7 +56,7 @@ use crate::{
         skb::Skb,
         tag::Tag,
     },
-    paths::{egress, explain, ingress, xdp},
+    paths::{egress, explain, ingress, promote, xdp},
 };
 
 #[classifier]
@@ -84,6 +84,12 @@ fn sluice_out_l3(tc: TcContext) -> i32 {
 #[classifier]
 fn sluice_explain(tc: TcContext) -> i32 {
     explain::run(Skb::from(tc)).map_or(TC_ACT_SHOT, |()| TC_ACT_OK)
+}
+
+/// Never attached: the agent runs it on a frame that holds its decision on a flow.
+#[classifier]
+fn sluice_promote(tc: TcContext) -> i32 {
+    promote::run(Skb::from(tc)).map_or(TC_ACT_SHOT, |()| TC_ACT_OK)
 }
 
 /// Never attached: the agent runs it to have a device receive a frame that it has held.

@@ -10,6 +10,7 @@ pub mod ingress;
 pub mod learn;
 pub mod owned;
 pub mod passing;
+pub mod promote;
 pub mod reuse;
 pub mod transit;
 pub mod trial;

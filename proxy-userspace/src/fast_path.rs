@@ -32,7 +32,7 @@ use tracing::{debug, warn};
 pub use self::export::export_all;
 use self::survey::Survey;
 use crate::{
-    bpf::{maps::Maps, pins, programs::Resender},
+    bpf::{maps::Maps, pins, programs::Runner},
     linux::conntrack::Conntrack,
 };
 
@@ -44,7 +44,7 @@ const SHORTEST_REST: Duration = Duration::from_millis(2);
 const BATCH: usize = 1024;
 const RETRY: Duration = Duration::from_secs(1);
 
-pub async fn run(maps: Arc<Maps>, level: FastPath, mut resender: Resender) -> Result<()> {
+pub async fn run(maps: Arc<Maps>, level: FastPath, mut runner: Runner) -> Result<()> {
     let ring = RingBuf::try_from(Map::RingBuf(MapData::from_pin(
         pins::maps().join("requests"),
     )?))?;
@@ -72,9 +72,9 @@ pub async fn run(maps: Arc<Maps>, level: FastPath, mut resender: Resender) -> Re
             () = sleep_until(survey.next_tick().into()) => {}
         }
         let start = Instant::now();
-        let answered = answer(&maps, &mut conntrack, &requests);
+        let answered = answer(&maps, &mut conntrack, &mut runner, &requests);
         for held in &frames {
-            if let Err(error) = resend::resend(&mut resender, held) {
+            if let Err(error) = resend::resend(&mut runner, held) {
                 complain(&mut complaint, format!("a datagram is lost: {error:#}"));
             }
         }
@@ -103,11 +103,16 @@ fn complain(last: &mut String, complaint: String) {
     *last = complaint;
 }
 
-fn answer(maps: &Maps, conntrack: &mut Conntrack, requests: &[Request]) -> Result<()> {
+fn answer(
+    maps: &Maps,
+    conntrack: &mut Conntrack,
+    runner: &mut Runner,
+    requests: &[Request],
+) -> Result<()> {
     let mut to_export = Vec::new();
     for Request { tuple, ask } in requests {
         match *ask {
-            Ask::PROMOTE => promote::promote(maps, conntrack, tuple)?,
+            Ask::PROMOTE => promote::promote(maps, conntrack, runner, tuple)?,
             Ask::EXPORT => to_export.push(*tuple),
             Ask::FORGET => forget(maps, conntrack, tuple)?,
             _ => {}

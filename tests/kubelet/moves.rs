@@ -216,6 +216,9 @@ impl<'a> Move<'a> {
             self.await_log(0, CLEANUPS, "waiting for kube-proxy")
         })?;
         self.workloads.replace_backends()?;
+        lab::eventually("health checks are answered meanwhile", || {
+            self.workloads.have_healthy_nodes()
+        })?;
         self.workloads.holding(|| {
             set_image("lab")?;
             self.await_proxies(others)?;

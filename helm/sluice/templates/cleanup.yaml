@@ -15,6 +15,8 @@ spec:
     {{- include "sluice.onEveryNode" (list . "cleanup") | nindent 4 }}
       {{- if .Values.besideKubeProxy }}
       serviceAccountName: {{ .Release.Name | quote }}
+      # It answers health checks until it sees kube-proxy's process.
+      hostPID: true
       {{- else }}
       automountServiceAccountToken: false
       {{- end }}

@@ -13,7 +13,7 @@ use tokio::{
     sync::{mpsc, oneshot, watch},
     task::spawn_blocking,
 };
-use tracing::warn;
+use tracing::{info, warn};
 
 use super::{
     Parts, heap,
@@ -33,7 +33,7 @@ use crate::{
         maps::Maps,
         migration::Migration,
         pins::Lock,
-        programs::{Loaded, Resender},
+        programs::{Loaded, Runner},
     },
     config,
     config::Config,
@@ -49,7 +49,7 @@ use crate::{
         self, expiry,
         stale::{News, Sweeper},
     },
-    takeover::Takeover,
+    takeover::{Takeover, kube_proxy},
 };
 
 /// An agent that could take the node over, and has changed nothing on it.
@@ -129,7 +129,7 @@ impl Candidate {
             failover: Failover::new(maps.clone(), &mut registry),
             takeover: (!config.is_stand_in).then(|| Takeover::new(maps.clone(), &mut registry)),
             maps: maps.clone(),
-            resender: programs.resender(),
+            runner: programs.runner(),
             level: config.fast_path,
             is_upgrade: matches!(migration, Some(Migration::FromLayout2(_))),
         };
@@ -143,13 +143,13 @@ impl Candidate {
         let (checks_in, checks) = watch::channel(Checks::new());
         let mut ports = Parts::new();
         ports.spawn(node_ports::serve(checks, health.clone(), events.clone()));
-        for (port, routes) in [
-            (self.health_port, health::routes(&health, healthz, livez)),
-            (
-                self.metrics_port,
-                metrics::routes(registry, maps.clone(), config.mode, &config.effective),
-            ),
-        ] {
+        let mut served = vec![(self.health_port, health::routes(&health, healthz, livez))];
+        // A stand-in may have only that port to know kube-proxy by.
+        if !config.is_stand_in {
+            let routes = metrics::routes(registry, maps.clone(), config.mode, &config.effective);
+            served.push((self.metrics_port, routes));
+        }
+        for (port, routes) in served {
             let health = health.clone();
             ports.spawn(async move {
                 if is_relief {
@@ -159,8 +159,7 @@ impl Candidate {
             });
         }
         if config.is_stand_in {
-            // kube-proxy is about to need them.
-            ports.shutdown().await;
+            ports = until_kube_proxy_starts(ports);
         }
         writers.spawn(after_sync(health.clone(), programs.explainer())?);
 
@@ -209,6 +208,16 @@ impl Candidate {
     }
 }
 
+/// kube-proxy tries a health-check port only when it syncs, so it must find them free.
+fn until_kube_proxy_starts(mut ports: Parts) -> Parts {
+    Parts::from_iter([async move {
+        kube_proxy::started().await?;
+        ports.shutdown().await;
+        info!("kube-proxy has started, so the health ports are left to it");
+        pending().await
+    }])
+}
+
 fn write_settings(
     maps: &Maps,
     config: &Config,
@@ -230,7 +239,7 @@ fn write_settings(
 
 /// The parts that look after conntrack, and after other programs' rules.
 struct Keepers {
-    resender: Resender,
+    runner: Runner,
     maps: Arc<Maps>,
     level: FastPath,
     is_upgrade: bool,
@@ -256,7 +265,7 @@ impl Keepers {
             sweeper,
             failover,
             takeover,
-            resender,
+            runner,
         } = self;
         let (news_in, news) = mpsc::unbounded_channel();
         let (link, watching) = failover.start();
@@ -285,7 +294,7 @@ impl Keepers {
         let (waiting, promoter) = (first_sync(), maps.clone());
         parts.spawn(on_thread("fast-path", async move || {
             waiting.await;
-            fast_path::run(promoter, level, resender).await
+            fast_path::run(promoter, level, runner).await
         })?);
         let (waiting, cleared) = (first_sync(), maps.clone());
         parts.spawn(on_thread("rules", async move || {

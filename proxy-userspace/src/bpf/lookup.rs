@@ -4,7 +4,7 @@ use anyhow::Result;
 use proxy_common::{
     net::L4Addr,
     node::AddressRole,
-    service::{BackendKey, Frontend, Traits},
+    service::{BackendKey, EndpointStatus, Frontend, Traits},
 };
 
 use crate::bpf::maps::Maps;
@@ -41,11 +41,15 @@ impl Maps {
 
     /// Whether `destination` is a frontend whose flows may stay with `backend`.
     pub fn keeps_flow(&self, destination: &L4Addr, backend: &L4Addr) -> Result<bool> {
+        Ok(self.status(destination, backend)?.keeps_flows())
+    }
+
+    /// That of `backend` behind the frontend `destination`. It is empty if either is unknown.
+    pub fn status(&self, destination: &L4Addr, backend: &L4Addr) -> Result<EndpointStatus> {
         let Some(frontend) = self.frontend(destination)? else {
-            return Ok(false);
+            return Ok(EndpointStatus::default());
         };
-        let member = BackendKey::new(frontend.service, backend.address, backend.port);
-        let state = self.endpoints.get(&member)?;
-        Ok(state.unwrap_or_default().keeps_flows())
+        let key = BackendKey::new(frontend.service, backend.address, backend.port);
+        Ok(self.endpoints.get(&key)?.unwrap_or_default())
     }
 }

@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context as _, Result, anyhow, ensure};
 use aya::{
     Ebpf, EbpfLoader, VerifierLogLevel,
-    programs::{Program, ProgramError, ProgramFd, SchedClassifier},
+    programs::{Program, ProgramError, ProgramFd, SchedClassifier, TestRun as _, TestRunOptions},
 };
 use aya_log::EbpfLogger;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -37,7 +37,9 @@ pub const EGRESS_L3: &str = "sluice_out_l3";
 const XDP: &str = "sluice_xdp";
 /// Is never attached. The CLI runs it.
 pub const EXPLAIN: &str = "sluice_explain";
-const RESEND: &str = "sluice_resend";
+/// Nor are these two, which the agent runs.
+pub const PROMOTE: &str = "sluice_promote";
+pub const RESEND: &str = "sluice_resend";
 
 /// Maps and programs that the node knows nothing of yet.
 pub struct Loaded {
@@ -77,6 +79,7 @@ impl Loaded {
 
         let is_needed = |name: &str| match name {
             INGRESS | EGRESS => is_migration || pins::programs().join(INGRESS).exists(),
+            PROMOTE => true,
             EXPLAIN | RESEND => false,
             _ => pins::programs().join(name).exists(),
         };
@@ -206,15 +209,25 @@ impl Object {
     }
 }
 
-/// The program that has a device receive a frame. Few nodes ever need it, so it is loaded late.
-pub struct Resender(Object, Option<SchedClassifier>);
+/// Runs the programs that are never attached, and loads each when it is first needed.
+pub struct Runner(Object, BTreeMap<&'static str, SchedClassifier>);
 
-impl Resender {
-    pub fn program(&mut self) -> Result<&SchedClassifier> {
-        Ok(match &mut self.1 {
-            Some(program) => program,
-            none => none.insert(SchedClassifier::from_pin(self.0.load_and_pin(RESEND)?)?),
-        })
+impl Runner {
+    /// `context` is the start of a `struct __sk_buff`.
+    pub fn run(&mut self, name: &'static str, frame: &[u8], context: Option<&[u8]>) -> Result<()> {
+        let program = match self.1.entry(name) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                new.insert(SchedClassifier::from_pin(self.0.load_and_pin(name)?)?)
+            }
+        };
+        let options = TestRunOptions {
+            data_in: Some(frame),
+            ctx_in: context,
+            ..TestRunOptions::default()
+        };
+        let outcome = program.test_run(options).map(drop);
+        outcome.with_context(|| format!("running program {name}"))
     }
 }
 
@@ -268,8 +281,8 @@ impl Programs {
         move || object.load_and_pin(EXPLAIN).map(drop)
     }
 
-    pub fn resender(&self) -> Resender {
-        Resender(self.object.clone(), None)
+    pub fn runner(&self) -> Runner {
+        Runner(self.object.clone(), BTreeMap::new())
     }
 
     /// Pins again what has been unpinned, and returns the paths.

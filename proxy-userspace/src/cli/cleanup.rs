@@ -119,8 +119,8 @@ fn family_without_kube_proxy() -> Result<Option<Family>> {
     Ok(missing.or(served.is_empty().then_some(Family::V4)))
 }
 
-/// An agent that leaves its ports and its rules to kube-proxy. It is a process of its own, so that
-/// an agent which cannot work does not keep the node from being cleaned.
+/// An agent that gives way to kube-proxy. It is a process of its own, so that an agent
+/// which cannot work does not keep the node from being cleaned.
 struct StandIn(Child);
 
 impl StandIn {

@@ -6,7 +6,7 @@ use anyhow::Result;
 use proxy_common::{
     flow::{Flow, Mode, Phase, Role},
     net::{Protocol, Tuple},
-    service::ServiceId,
+    service::{PassedOver, ServiceId},
 };
 
 use crate::{
@@ -69,13 +69,10 @@ fn create(maps: &Maps, conntrack: &mut Conntrack, key: &Tuple, flow: &Flow) -> R
 fn let_go(maps: &Maps, conntrack: &mut Conntrack, key: &Tuple, flow: &Flow) -> Result<()> {
     let is_same =
         |now: &Flow| now.seed == flow.seed && now.phase(key.protocol) == flow.phase(key.protocol);
-    // The sweeper may have looked for a UDP backend's flows before this one was there.
     let is_let_go = maps
         .flows
         .remove_if(key, |now| is_same(now) || key.protocol == Protocol::UDP)?
-        && (key.protocol != Protocol::UDP
-            || flow.service == ServiceId::NONE
-            || maps.keeps_flow(&key.to(), &flow.backend(key))?);
+        && !has_missed_a_sweep(maps, key, flow)?;
     if !is_let_go {
         conntrack
             .find(key)?
@@ -94,6 +91,18 @@ fn let_go(maps: &Maps, conntrack: &mut Conntrack, key: &Tuple, flow: &Flow) -> R
         )?;
     }
     Ok(())
+}
+
+/// The sweeper, or failover, may have deleted a UDP backend's entries before this one was there.
+fn has_missed_a_sweep(maps: &Maps, key: &Tuple, flow: &Flow) -> Result<bool> {
+    if key.protocol != Protocol::UDP || flow.service == ServiceId::NONE {
+        return Ok(false);
+    }
+    let backend = maps.status(&key.to(), &flow.backend(key))?;
+    // Where no probe reaches a backend, failover sweeps late, since a slow answer would clear it.
+    let is_swept =
+        backend.is_passed_over() && !backend.passed_over.contains(PassedOver::BY_COMPARISON);
+    Ok(!backend.keeps_flows() || is_swept && flow.phase(key.protocol) == Phase::Opening)
 }
 
 /// For `sluice cleanup`, while the programs still serve. Returns how many live flows will end.

@@ -2,22 +2,29 @@
 
 use anyhow::Result;
 use proxy_common::{
-    fast::{FastEntry, Standing},
+    fast::{Decision, Standing},
     net::{Protocol, Tuple},
     node::FastPath,
     service::{ServiceId, Target},
-    time::Instant,
 };
 
 use crate::{
-    bpf::{self, maps::Maps},
+    bpf::{
+        maps::Maps,
+        programs::{PROMOTE, Runner},
+    },
     linux::conntrack::{Conntrack, Entry, Stage},
 };
 
 /// How long conntrack keeps a connection that is closing, in seconds.
 const CLOSING_TIMEOUT: u32 = 120;
 
-pub fn promote(maps: &Maps, conntrack: &mut Conntrack, key: &Tuple) -> Result<()> {
+pub fn promote(
+    maps: &Maps,
+    conntrack: &mut Conntrack,
+    runner: &mut Runner,
+    key: &Tuple,
+) -> Result<()> {
     let Some(asker) = maps
         .fast
         .get(key)?
@@ -31,24 +38,19 @@ pub fn promote(maps: &Maps, conntrack: &mut Conntrack, key: &Tuple) -> Result<()
     let entry = conntrack
         .find(key)?
         .filter(|it| may_be_skipped(it, key, &asker.translated, takes_one_way));
-    let Some(service) = entry
-        .map(|entry| service_of(maps, &entry))
-        .transpose()?
-        .flatten()
-    else {
-        return change(maps, &keys, |entry, now| entry.stand(Standing::BARRED, now));
+    let service = entry.map(|entry| service_of(maps, &entry)).transpose()?;
+    let Some((entry, service)) = entry.zip(service.flatten()) else {
+        return decide(runner, keys, Standing::BARRED, ServiceId::NONE);
     };
     if is_tcp {
         conntrack.make_liberal(key)?;
     }
-    let reply = entry.map(|entry| entry.reply);
-    change(maps, &keys, |entry, now| {
-        (entry.service, entry.is_liberal) = (service, is_tcp.into());
-        entry.leads = (Some(entry.twin_key()) == reply).into();
-        if entry.standing != Standing::BARRED {
-            entry.stand(Standing::PROMOTED, now);
-        }
-    })?;
+    decide(
+        runner,
+        [entry.original, entry.reply],
+        Standing::PROMOTED,
+        service,
+    )?;
     // Only now does conntrack see no more segments that it could follow.
     if is_tcp {
         conntrack.forget_window(key, settings.timeouts.established / 1000)?;
@@ -85,18 +87,22 @@ fn service_of(maps: &Maps, entry: &Entry) -> Result<Option<ServiceId>> {
         .then_some(ServiceId::NONE))
 }
 
-/// Changes an entry and its twin, as far as they are still there and still each other's.
-fn change(maps: &Maps, keys: &[Tuple; 2], change: impl Fn(&mut FastEntry, Instant)) -> Result<()> {
-    let now = bpf::now()?;
-    for (key, twin_key) in keys.iter().zip(keys.iter().rev()) {
-        if let Some(mut entry) = maps
-            .fast
-            .get(key)?
-            .filter(|entry| entry.twin_key() == *twin_key)
-        {
-            change(&mut entry, now);
-            maps.fast.replace(key, entry)?;
-        }
-    }
-    Ok(())
+fn decide(
+    runner: &mut Runner,
+    keys: [Tuple; 2],
+    standing: Standing,
+    service: ServiceId,
+) -> Result<()> {
+    let decision = Decision {
+        keys,
+        service,
+        standing,
+        padding: [0; 3],
+    };
+    let frame = [
+        &[0; Decision::OFFSET as usize],
+        bytemuck::bytes_of(&decision),
+    ]
+    .concat();
+    runner.run(PROMOTE, &frame, None)
 }

@@ -6,8 +6,11 @@ use std::{
     net::{Ipv4Addr, SocketAddr, TcpStream},
     os::unix::fs::MetadataExt as _,
     path::Path,
-    time::Duration,
+    time::{Duration, Instant},
 };
+
+use anyhow::Result;
+use tokio::{task::spawn_blocking, time::sleep};
 
 const METRICS_PORT: u16 = 10249;
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -19,6 +22,18 @@ pub fn find() -> Option<String> {
         answers_on_its_port()
             .map(|()| format!("kube-proxy is running, and answers on port {METRICS_PORT}"))
     })
+}
+
+/// Returns once one is found. A new kube-proxy takes some tenths of a second to ask for its ports.
+pub async fn started() -> Result<()> {
+    const SHORTEST_REST: Duration = Duration::from_millis(25);
+    loop {
+        let start = Instant::now();
+        if spawn_blocking(find).await?.is_some() {
+            return Ok(());
+        }
+        sleep(SHORTEST_REST.max(start.elapsed() * 2)).await;
+    }
 }
 
 fn process() -> Option<u32> {

@@ -6,7 +6,12 @@ use anyhow::{Result, ensure};
 use lab::{Daemon, Lab, Scenario, Shape, scratch, sluice_binary, within};
 
 use super::{held::Pair, settle, take_over};
-use crate::support::kube_proxy::Mode;
+use crate::support::{
+    kube_proxy::Mode,
+    operator::{HEALTH_PORT, await_status, on_node},
+};
+
+const CHECK_PORT: u16 = 32_700;
 
 pub fn scenarios() -> [Scenario; 2] {
     [
@@ -31,7 +36,11 @@ fn cleanup_serves_until(lab: &Lab, mode: Mode) -> Result<()> {
     let (node, pod) = (lab.node(0), lab.add_pod("client", 0)?);
     let (old, new) = (lab.add_pod("old", 1)?, lab.add_pod("new", 1)?);
     let web = lab.service("web").dual_stack().backends(&[&old]);
+    let local = lab.service("local").exposed().backends(&[&pod]);
+    let local =
+        (local.with("externalTrafficPolicy", "Local")).with("healthCheckNodePort", CHECK_PORT);
     lab.apply(&web)?;
+    lab.apply(&local)?;
     settle(lab)?;
     let mut held = Pair::open(&pod, web.cluster_ip())?;
     node.agent.stop()?;
@@ -59,8 +68,10 @@ fn cleanup_serves_until(lab: &Lab, mode: Mode) -> Result<()> {
         pod.reaches(web.cluster_ip(), &new)
     })?;
     held.tcp_goes_on()?;
-    let listeners = node.run("ss --listening --tcp --numeric")?;
-    ensure!(!listeners.contains(":10256"), "{listeners}");
+    let is_healthy = |port| await_status(lab, on_node(lab, port), "/healthz", 200).map(drop);
+    [HEALTH_PORT, CHECK_PORT]
+        .into_iter()
+        .try_for_each(is_healthy)?;
 
     node.agent.start_as(&mut mode.command(lab, "kube-proxy")?)?;
     let mut lost = Ok(());
@@ -72,6 +83,9 @@ fn cleanup_serves_until(lab: &Lab, mode: Mode) -> Result<()> {
         Ok(())
     })?;
     lost?;
+    [HEALTH_PORT, CHECK_PORT]
+        .into_iter()
+        .try_for_each(is_healthy)?;
     let tables = node.run("nft list tables")?;
     let said = fs::read_to_string(log)?;
     ensure!(!tables.contains("sluice"), "{tables}{said}");
