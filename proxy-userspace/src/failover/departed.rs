@@ -204,8 +204,6 @@ impl Connection {
 
     /// Whether the client has sent something that the backend has not acknowledged.
     fn awaits_acknowledgment(&self, maps: &Maps, table: &mut Conntrack) -> Result<bool> {
-        /// In seconds. Conntrack gives such a connection no more.
-        const UNACKNOWLEDGED: u32 = 300;
         /// In milliseconds. No acknowledgment of the client's own comes so late.
         const LATE: u32 = 500;
         if let Some(flow) = maps.flows.find(&self.original)?.filter(is_owned) {
@@ -219,7 +217,7 @@ impl Connection {
         }
         Ok(self
             .entry(table)?
-            .is_some_and(|it| it.stage == Stage::Open && it.timeout <= UNACKNOWLEDGED))
+            .is_some_and(|it| it.stage == Stage::Open && it.client_awaits_acknowledgment))
     }
 
     /// Whether conntrack has seen a packet since the last call.

@@ -197,6 +197,7 @@ mod tests {
             is_answered: true,
             is_assured: false,
             needs_every_packet: false,
+            client_awaits_acknowledgment: false,
         })
     }
 

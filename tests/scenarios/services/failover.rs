@@ -16,9 +16,16 @@ use lab::{
 };
 
 use super::weights::rules_are_sound;
-use crate::support::{shell, operator::scrape};
+use crate::support::{
+    kernel::{records, statistic},
+    operator::scrape,
+    shell,
+};
 
 const AMPLE: Duration = Duration::from_secs(40);
+/// The kernel's counters of handshakes that the client has reset, and of those that it has finished.
+const ABORTED: &str = "TcpExtEmbryonicRsts";
+const ACCEPTED: &str = "TcpPassiveOpens";
 
 pub fn scenarios() -> Vec<Scenario> {
     let own = vec![
@@ -26,6 +33,12 @@ pub fn scenarios() -> Vec<Scenario> {
             .only(Shape::is_sluice),
         everyday(Scenario::new(
             only_a_dead_departed_backends_connections_are_reset,
+        )),
+        Scenario::new(query_that_is_sent_again_gets_another_backend)
+            .only(Shape::is_default)
+            .in_one_family(),
+        long(Scenario::new(
+            short_timeout_resets_no_connection_of_a_draining_backend,
         )),
         long(Scenario::new(failover_meets_its_deadlines)),
         long(Scenario::new(idle_connection_is_reset_once_it_sends)),
@@ -114,10 +127,9 @@ impl<'a> Stage<'a> {
 
     /// Waits until the victim has answered the node's probe for each protocol.
     fn await_probes(&self) -> Result<()> {
-        let victim = self.victim.address(self.lab.family);
         eventually("the node has probed the backend", || {
-            let list = format!("conntrack -L -p tcp --orig-dst {victim}");
-            ensure!(self.lab.node(0).run(&list)?.matches("ASSURED").count() >= 2);
+            // An agent that is held up lets the kernel finish the handshake.
+            ensure!(statistic(&self.victim, ABORTED)? + statistic(&self.victim, ACCEPTED)? >= 2);
             Ok(())
         })
     }
@@ -248,7 +260,47 @@ fn dead_backend_is_passed_over_until_it_answers(lab: &Lab) -> Result<()> {
         ensure!(!scrape(lab)?.contains("probe_unanswered"));
         Ok(())
     })?;
+    ensure!(
+        statistic(&it.victim, ABORTED)? > 0,
+        "the backend's program has seen every probe"
+    );
     it.await_return(AMPLE)
+}
+
+/// Such a flow reuses a verdict, so conntrack gets it only after failover has swept.
+fn query_that_is_sent_again_gets_another_backend(lab: &Lab) -> Result<()> {
+    let it = Stage::new(lab)?;
+    let to = it.web.cluster_ip();
+    it.await_probes()?;
+    eventually("flows reuse verdicts", || {
+        it.client.stream(it.stream(Protocol::Udp, 20))?;
+        ensure!(lab.node(0).counter("flows_reused")? > 0);
+        Ok(())
+    })?;
+    // A verdict is then about to be earned anew, and so outlasts the backend by most of a second.
+    thread::sleep(Duration::from_secs(1));
+    it.client.stream(it.stream(Protocol::Udp, 10))?;
+    it.victim.fall_silent()?;
+    let ask = |_| {
+        let socket = it.client.udp(lab.family)?;
+        socket.send(to)?;
+        thread::sleep(Duration::from_millis(10));
+        anyhow::Ok(socket)
+    };
+    let sockets = (0..100).map(ask).collect::<Result<Vec<_>>>()?;
+    it.await_verdicts("probe_unanswered")?;
+    eventually("conntrack has every flow", || {
+        ensure!(
+            records(lab.node(0))?
+                .iter()
+                .all(|(_, it)| !it.reply.sent.is_empty())
+        );
+        Ok(())
+    })?;
+    for socket in sockets {
+        socket.ask(to)?.answered_by(&it.living)?;
+    }
+    Ok(())
 }
 
 fn only_a_dead_departed_backends_connections_are_reset(lab: &Lab) -> Result<()> {
@@ -312,6 +364,30 @@ fn idle_connection_is_reset_once_it_sends(lab: &Lab) -> Result<()> {
     connection.download(5 << 20)?.answered_by(&it.victim)?;
     it.victim.fall_silent()?;
     lab.apply(&it.web.clone().backends(&[&it.living]))?;
+    await_a_look_at_the_departed(lab)?;
+    is_reset_in_time(&mut connection, || Ok(()))
+}
+
+/// Conntrack shortens it also when it is the client that owes an acknowledgment.
+fn short_timeout_resets_no_connection_of_a_draining_backend(lab: &Lab) -> Result<()> {
+    let it = Stage::new(lab)?;
+    let mut connection = it.connect_to_victim(it.clients()[0])?;
+    bar_node(lab, &it.victim, &[])?;
+    let frontend = it.web.cluster_ip().ip();
+    eventually("the connection is idle", || {
+        let sockets = it.victim.run("ss --tcp --info")?;
+        ensure!(!sockets.contains("unacked"), "{sockets}");
+        Ok(())
+    })?;
+    (lab.node(0)).run(&format!(
+        "conntrack -U -p tcp --orig-dst {frontend} --timeout 200"
+    ))?;
+    lab.apply(&it.web.clone().backends(&[&it.living]))?;
+    await_a_look_at_the_departed(lab)?;
+    connection.ask()?.answered_by(&it.victim).map(drop)
+}
+
+fn await_a_look_at_the_departed(lab: &Lab) -> Result<()> {
     let is_watched = || anyhow::Ok(lab.node(0).run("nft list tables")?.contains("departed"));
     eventually("the agent looks", || {
         is_watched()?.then_some(()).context("it does not")
@@ -323,8 +399,7 @@ fn idle_connection_is_reset_once_it_sends(lab: &Lab) -> Result<()> {
         }
         ensure!(watched_at.elapsed().as_secs() >= 8);
         Ok(())
-    })?;
-    is_reset_in_time(&mut connection, || Ok(()))
+    })
 }
 
 /// Sends something, and counts from the end of `then`.

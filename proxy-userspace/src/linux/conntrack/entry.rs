@@ -68,6 +68,7 @@ pub enum Stage {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent")]
 pub struct Entry {
     /// As the first packet came in.
     pub original: Tuple,
@@ -85,6 +86,8 @@ pub struct Entry {
     pub is_assured: bool,
     /// Whether a helper or a SYN proxy must see all of its packets.
     pub needs_every_packet: bool,
+    /// For TCP: whether the client has sent data that has not been acknowledged.
+    pub client_awaits_acknowledgment: bool,
 }
 
 impl Entry {
@@ -104,6 +107,7 @@ impl Entry {
             is_assured: entry.be32(STATUS).unwrap_or(0) & status::ASSURED != 0,
             needs_every_packet: entry.get(HELPER).is_some()
                 || entry.be32(STATUS).unwrap_or(0) & status::ADJUSTS_SEQUENCE != 0,
+            client_awaits_acknowledgment: client_flags(entry) & tcp::DATA_UNACKNOWLEDGED != 0,
         })
     }
 
@@ -135,12 +139,17 @@ fn parse_tuple(attributes: Attributes<'_>) -> Option<Tuple> {
     Some(Tuple::new(socket(0)?, socket(1)?))
 }
 
+fn client_flags(entry: Attributes<'_>) -> u8 {
+    let info = entry.nested(PROTOCOL_INFO).nested(tcp::INFO);
+    let [flags, _mask] = info.array(tcp::ORIGINAL_FLAGS).unwrap_or_default();
+    flags
+}
+
 fn parse_stage(entry: Attributes<'_>) -> Stage {
     let info = entry.nested(PROTOCOL_INFO).nested(tcp::INFO);
-    let [client_flags, _] = info.array(tcp::ORIGINAL_FLAGS).unwrap_or_default();
     match info.array(tcp::STATE) {
         Some([tcp::ESTABLISHED]) => Stage::Open,
-        Some([tcp::FIN_WAIT | tcp::CLOSE_WAIT]) if client_flags & tcp::CLOSED_FIRST != 0 => {
+        Some([tcp::FIN_WAIT | tcp::CLOSE_WAIT]) if client_flags(entry) & tcp::CLOSED_FIRST != 0 => {
             Stage::HalfClosed(Direction::Forward)
         }
         Some([tcp::FIN_WAIT | tcp::CLOSE_WAIT]) => Stage::HalfClosed(Direction::Reply),
@@ -259,7 +268,7 @@ mod tests {
             let socket = |end: usize| L4Addr::new(ips[end].into(), ports[end], Protocol::UDP);
             let original = Tuple::new(socket(0), socket(1));
             let reply = original.reversed();
-            let entry = Entry { original, reply, stage: Stage::Opening, timeout: 0, mark: 0, zone, id, is_answered: false, is_assured: false, needs_every_packet: false };
+            let entry = Entry { original, reply, stage: Stage::Opening, timeout: 0, mark: 0, zone, id, is_answered: false, is_assured: false, needs_every_packet: false, client_awaits_acknowledgment: false };
             let mut wire = Writer::default();
             entry.name(&mut wire);
             wire.nest(REPLY, |inner| write_tuple(inner, &reply));
