@@ -27,8 +27,8 @@ use crate::{
 const REST_PER_ENDPOINT: Duration = Duration::from_micros(10);
 
 impl Reconciler {
-    /// Installs the plan, or of one that does not fit, the part that the maps have already. It
-    /// fails only for what is not the Service's fault.
+    /// Installs the plan, or of one that does not fit, as much as the maps have already.
+    /// It fails only for what is not the Service's fault.
     pub(super) fn admit(
         &mut self,
         name: &Name,

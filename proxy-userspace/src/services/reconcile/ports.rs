@@ -13,7 +13,9 @@ use ipnet::IpNet;
 use proxy_common::{
     balance::{Algorithm, MaglevPage},
     net::{Address, L4Addr},
-    service::{BackendKey, EndpointState, EndpointStatus, Range, Service, ServiceId, ServiceName, Slot},
+    service::{
+        BackendKey, EndpointState, EndpointStatus, Range, Service, ServiceId, ServiceName, Slot,
+    },
 };
 
 use super::{
@@ -151,7 +153,8 @@ impl Ports {
         held
     }
 
-    /// Takes all out of `plan` that the port does not have yet. Returns whether there is such a port.
+    /// Cuts `plan` down to what the port has, but lets new endpoints take the places of those that
+    /// have gone, or a rollout would leave none. Returns whether there is such a port.
     pub fn trim(&self, service: &Name, plan: &mut PortPlan) -> bool {
         let Some(id) = self.serving_id(service, &plan.name) else {
             return false;
@@ -159,10 +162,17 @@ impl Ports {
         let current = self.current(id);
         (plan.affinity, plan.algorithm) = (current.affinity, current.algorithm);
         let (endpoints, ranges) = (self.endpoints.entries(), self.ranges.entries());
-        (plan.endpoints).retain(|socket, _| endpoints.contains_key(&member(id, socket)));
+        let is_old = |socket: &L4Addr| endpoints.contains_key(&member(id, socket));
+        let staying = plan.endpoints.keys().filter(|it| is_old(it)).count();
+        let mut places = staying..self.endpoints.count(members_of(id));
+        plan.endpoints.retain(|socket, status| {
+            is_old(socket)
+                || status.intersects(EndpointState::IN_ANY_SET) && places.next().is_some()
+        });
         (plan.source_ranges).retain(|net| ranges.contains_key(&range(id, net)));
         if let Some(homes) = &mut plan.homes {
-            homes.retain(|socket, _| self.homes.entries().contains_key(&member(id, socket)));
+            let is_direct = self.homes.count(members_of(id)) > 0;
+            homes.retain(|socket, _| is_direct && plan.endpoints.contains_key(socket));
         }
         true
     }
@@ -251,8 +261,9 @@ impl Ports {
             .iter()
             .map(|(socket, state)| (member(id, socket), *state));
         let known = self.endpoints.entries();
-        let is_reweighed =
-            |(key, new): (_, EndpointStatus)| known.get(&key).is_some_and(|old| old.weight != new.weight);
+        let is_reweighed = |(key, new): (_, EndpointStatus)| {
+            known.get(&key).is_some_and(|old| old.weight != new.weight)
+        };
         if self.tabled.contains(&id) && endpoints.clone().any(is_reweighed) {
             self.tabled.remove(&id);
         }

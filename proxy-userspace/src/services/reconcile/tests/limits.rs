@@ -240,7 +240,7 @@ fn limit_of_pairs_under_affinity() {
 }
 
 #[test]
-fn service_that_outgrows_a_limit_keeps_only_the_endpoints_that_it_had_and_still_has() {
+fn service_that_outgrows_a_limit_keeps_its_number_of_endpoints_as_they_are_replaced() {
     let mut rig = Rig::new();
     rig.sync(with(LARGE, sticky(), ips(12, 3)));
     let (report, review) = rig.sync(with(LARGE, sticky(), ips(12, 3000).skip(1)));
@@ -251,7 +251,7 @@ fn service_that_outgrows_a_limit_keeps_only_the_endpoints_that_it_had_and_still_
             endpoints
                 .iter()
                 .map(|it| it.0.address.ip())
-                .eq(ips(12, 3).skip(1))
+                .eq(ips(12, 4).skip(1))
         );
     }
 
