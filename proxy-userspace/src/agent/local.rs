@@ -33,15 +33,22 @@ impl LocalServices {
         }
     }
 
-    /// A health-check port is open wherever NodePorts are.
+    /// A health-check port is open wherever NodePorts are, but not on other Services' addresses,
+    /// where it would take a socket of its own.
     pub fn checks(&self, node: &NodeState) -> Checks {
-        let addresses = check_addresses(node);
+        let of_services: BTreeSet<_> = (self.0.values())
+            .flat_map(|(service, _)| &service.load_balancer_ips)
+            .collect();
+        let (of_services, of_node): (BTreeSet<_>, _) = check_addresses(node)
+            .into_iter()
+            .partition(|ip| of_services.contains(ip) && !node.ips.contains(ip));
         let mut checks = Checks::new();
         for (name, service, locality) in self.all() {
             let Some(port) = service.health_check_port else {
                 continue;
             };
-            for &ip in &addresses {
+            let own = (service.load_balancer_ips.iter()).filter(|ip| of_services.contains(ip));
+            for &ip in of_node.iter().chain(own) {
                 if locality.family.has(ip) {
                     checks
                         .entry(SocketAddr::new(ip, port))

@@ -8,13 +8,16 @@ use std::{
 
 use anyhow::{Result, ensure};
 use lab::{
-    Frontend, Lab, Pod, Protocol, Scenario, Service, Shape, TARGET_PORT, UPLINK, address::NODES,
+    Frontend, Lab, Pod, Protocol, Scenario, Service, Shape, TARGET_PORT, UPLINK,
+    address::{LOAD_BALANCER_IPS, NODES},
     eventually, within,
 };
 use serde_json::{Value, json};
 
 use super::health::{CHECK_PORT, await_event, publish_local};
-use crate::support::operator::{HEALTH_PORT, await_idle, await_metric, await_status, metric, on_node};
+use crate::support::operator::{
+    HEALTH_PORT, await_idle, await_metric, await_status, get, metric, on_node, restart_with,
+};
 
 const PATIENCE: Duration = Duration::from_mins(3);
 const NOT_PROGRAMMED: &str = "sluice_services_not_programmed";
@@ -148,16 +151,23 @@ fn health_checks_take_one_socket_for_each_service(lab: &Lab) -> Result<()> {
         .try_for_each(|it| lab.apply_object(&it.object()))?;
     lab.settle()?;
 
-    let last = SocketAddr::new(ip(&services[0]), CHECK_PORT + 1 - SERVICES);
-    eventually("the last port answers", || {
-        crate::support::operator::get(node, last, "/")
-    })?;
-    await_status(lab, on_node(lab, HEALTH_PORT), "/healthz", 200)?;
-    let grown = descriptors()?.saturating_sub(before);
-    ensure!(
-        grown < 2 * usize::from(SERVICES),
-        "{grown} more descriptors"
-    );
+    let takes_fewer_than = |each, answering_at: &Service| {
+        let last = SocketAddr::new(ip(answering_at), CHECK_PORT + 1 - SERVICES);
+        eventually("the last port answers", || get(node, last, "/"))?;
+        await_status(lab, on_node(lab, HEALTH_PORT), "/healthz", 200)?;
+        let grown = descriptors()?.saturating_sub(before);
+        ensure!(
+            grown < each * usize::from(SERVICES),
+            "{grown} more descriptors"
+        );
+        Ok(())
+    };
+    takes_fewer_than(2, &services[0])?;
+    // With no wildcard address, each port is on the node's address and on its Service's.
+    let ranges = [NODES, LOAD_BALANCER_IPS].map(|it| it.get(lab.family).to_string());
+    restart_with(lab, &json!({ "nodePortAddresses": ranges }), &[])?;
+    takes_fewer_than(3, &services[usize::from(SERVICES) - 1])?;
+    node.agent.stop()?;
     change("delete")
 }
 
