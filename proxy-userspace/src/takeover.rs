@@ -7,7 +7,11 @@ pub mod ipvs;
 pub mod kube_proxy;
 pub mod rules;
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use prometheus_client::{metrics::gauge::Gauge, registry::Registry};
@@ -52,12 +56,14 @@ impl Takeover {
 
     /// Sluice's own rules must be in place. Calls `evicted` whenever it has removed kube-proxy's.
     pub async fn run(mut self, evicted: impl Fn()) -> Result<()> {
+        let start = Instant::now();
         loop {
             let pause = self.look(&evicted).unwrap_or_else(|error| {
                 let is_news = self.complain(format!("removing kube-proxy's rules: {error:#}"));
                 if is_news { BUSY_PAUSE } else { QUIET_PAUSE }
             });
-            sleep(pause).await;
+            // On a new node, kube-proxy may start just after the agent, and be stopped at once.
+            sleep(pause.min(BUSY_PAUSE.max(start.elapsed() / 20))).await;
         }
     }
 

@@ -2,7 +2,10 @@
 //! label, so it leaves a node only when Sluice serves it, and comes back when Sluice no longer
 //! does.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context as _, Result};
 use futures::{AsyncBufReadExt as _, AsyncReadExt as _};
@@ -18,7 +21,10 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
-use super::{retry::answer_in, source::api::Servers};
+use super::{
+    retry::{Backoff, answer_in},
+    source::api::Servers,
+};
 
 const LABEL: &str = "sluice/ready";
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -37,13 +43,17 @@ impl Labeller<'_> {
     /// Follows the pods that `selector` picks in `namespace`, for ever.
     pub async fn follow(&self, namespace: &str, selector: &str) {
         let pods = Request::new(format!("/api/v1/namespaces/{namespace}/pods"));
+        let mut backoff = Backoff::default();
         loop {
-            let server = self.servers.current();
+            let (server, mut pause) = (self.servers.current(), PAUSE);
             if let Err(error) = self.round(&pods, selector).await {
                 (self.report)(&format!("{error:#}"));
                 self.servers.replace(&server);
+                pause = backoff.after(answer_in(&error), Instant::now());
+            } else {
+                backoff = Backoff::default();
             }
-            sleep(PAUSE).await;
+            sleep(pause).await;
         }
     }
 
