@@ -9,7 +9,7 @@ use std::{collections::BTreeSet, net::SocketAddr};
 
 use ipnet::IpNet;
 use lab::{
-    Family, Frontend, Network, Protocol, TARGET_PORT, UPLINK,
+    Family, Frontend, KubeProxyMode, Network, Protocol, TARGET_PORT, UPLINK,
     address::{CLUSTER_IPS, NODES, OUTSIDE_SERVERS, PODS},
     dice::{Dice, hash},
 };
@@ -34,6 +34,8 @@ pub struct Setting {
     pub network: Network,
     /// The back end that the CNI and kube-proxy use.
     pub iptables: Iptables,
+    /// That of both proxies.
+    pub mode: KubeProxyMode,
 }
 
 #[derive(Clone)]
@@ -238,7 +240,10 @@ impl Rolls<'_> {
             Place::Inserted(iptables),
             Place::Appended(iptables),
         ];
-        (table, hook, self.pick("place", &places))
+        // In nftables mode, kube-proxy's chains have the priorities of iptables' nat table.
+        let is_undefined = table == Nat && self.case.setting.mode == KubeProxyMode::Nftables;
+        let places = &places[..if is_undefined { 1 } else { places.len() }];
+        (table, hook, self.pick("place", places))
     }
 
     fn matches(&self, hook: Hook) -> Vec<(Match, bool)> {

@@ -1,7 +1,7 @@
 //! Sluice against the real kube-proxy, behind generated firewalls.
 //!
 //! Two clusters share one API server, and have the same names and addresses. One runs Sluice, and
-//! the other kube-proxy in iptables mode. Each case puts the same rules on both nodes. The same
+//! the other kube-proxy, in the same mode. Each case puts the same rules on both nodes. The same
 //! clients then dial the same frontends, and must meet the same backends, source addresses,
 //! refusals and silences. In some cases a pod is repeating its flows while the rules come, and Sluice
 //! may take a second to notice.
@@ -19,7 +19,7 @@ mod world;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use lab::{Family, Network, Proxy, eventually, twins};
+use lab::{Family, KubeProxyMode, Network, Proxy, eventually, twins};
 use libtest_mimic::{Arguments, Trial};
 
 use crate::{
@@ -46,7 +46,11 @@ struct Series {
 
 const fn series(network: Network, iptables: Iptables, proxy: Proxy, cases: usize) -> Series {
     Series {
-        setting: Setting { network, iptables },
+        setting: Setting {
+            network,
+            iptables,
+            mode: KubeProxyMode::Iptables,
+        },
         proxy,
         cases,
         repeating: 0,
@@ -60,8 +64,13 @@ const fn reusing(network: Network, iptables: Iptables, cases: usize, repeating: 
     }
 }
 
+const fn in_nftables_mode(mut series: Series) -> Series {
+    series.setting.mode = KubeProxyMode::Nftables;
+    series
+}
+
 const EVERYDAY: &[Series] = &[
-    reusing(Network::Routed, Nft, 16, 4),
+    reusing(Network::Routed, Nft, 16, 5),
     series(BRIDGE, Legacy, Proxy::SLUICE_ESTABLISHED, 14),
 ];
 
@@ -76,6 +85,7 @@ const LONG: &[Series] = &[
     series(Network::Routed, Nft, Proxy::IPTABLES, 60),
     series(BRIDGE, Legacy, Proxy::IPTABLES, 60),
     series(Network::Vxlan, Nft, Proxy::IPTABLES, 60),
+    in_nftables_mode(reusing(Network::Routed, Nft, 200, 20)),
 ];
 
 fn main() -> ExitCode {
@@ -88,13 +98,19 @@ fn main() -> ExitCode {
     }
     let trial = |(n, &series): (usize, &Series)| {
         let Series {
-            setting: Setting { network, iptables },
+            setting:
+                Setting {
+                    network,
+                    iptables,
+                    mode,
+                },
             proxy,
             cases,
             ..
         } = series;
         let name = format!(
-            "firewalls::{network}::{proxy}::{}::{cases}_cases",
+            "firewalls::{network}::{proxy}::{}_mode::{}::{cases}_cases",
+            mode.name(),
             iptables.name()
         );
         let play = move || agrees_with_kube_proxy(series, n).map_err(|it| format!("{it:#}").into());
@@ -126,11 +142,7 @@ fn agrees_with_kube_proxy(series: Series, number: usize) -> Result<()> {
     if referee.reuses() {
         let (all, under_rules) = (referee.flows_reused()?, referee.reused_under_rules.get());
         print!("{all} verdicts reused, {under_rules} of them under a case's rules, ");
-        // The first four cases' rules all bar the flows that are repeated, or turn reuse off.
-        ensure!(
-            under_rules > 0 || series.repeating <= 4,
-            "every case's rules turned reuse off"
-        );
+        ensure!(under_rules > 0, "every case's rules turned reuse off");
     }
     if series.proxy != Proxy::IPTABLES {
         let packets = referee.worlds[0].node().counter("shortcut_tc")?;

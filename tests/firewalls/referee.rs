@@ -11,7 +11,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use lab::{Cluster, Family, Machine, Proxy, Service, Source, eventually, twins::side_by_side};
+use lab::{
+    Cluster, Family, KubeProxyMode, Machine, Proxy, Service, Source, eventually,
+    twins::side_by_side,
+};
 
 use self::repeats::{GRACE, REPEATS, Talkers};
 use crate::{
@@ -52,10 +55,10 @@ pub struct Difference {
 
 impl Referee {
     pub fn new(setting: Setting, proxy: Proxy) -> Result<Self> {
-        let Setting { network, iptables } = setting;
+        let Setting { network, mode, .. } = setting;
         let first = Cluster::new(network, &[proxy, Proxy::None], Source::ApiServer)?;
-        let second = first.twin(network, &[Proxy::IPTABLES, Proxy::None])?;
-        let worlds = [World::new(first, iptables)?, World::new(second, iptables)?];
+        let second = first.twin(network, &[Proxy::KubeProxy(mode), Proxy::None])?;
+        let worlds = [World::new(first, setting)?, World::new(second, setting)?];
         let referee = Self {
             targets: publish(&worlds[0])?,
             worlds,
@@ -202,7 +205,11 @@ impl Referee {
     }
 
     fn paths(&self, family: Family) -> Vec<Path> {
-        path::all(&self.targets, family)
+        let mut paths = path::all(&self.targets, family);
+        if self.setting.mode == KubeProxyMode::Nftables {
+            paths.retain(|path| !path.to.ip().is_loopback());
+        }
+        paths
     }
 
     /// The stride reaches every port, and soon both ends of the range.

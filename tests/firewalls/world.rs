@@ -18,7 +18,10 @@ use lab::{
     twins::route_services,
 };
 
+use serde_json::json;
+
 use crate::{
+    case::Setting,
     path::{CLIENT_POD, Client, FAR_POD, NEAR_POD, pod_at},
     rule::{DETOUR_FOR_ALL, DETOUR_FOR_FAR_PODS, Iptables, Table},
 };
@@ -33,7 +36,7 @@ pub struct World {
 }
 
 impl World {
-    pub fn new(cluster: Cluster, iptables: Iptables) -> Result<Self> {
+    pub fn new(cluster: Cluster, setting: Setting) -> Result<Self> {
         let node = cluster.node(0);
         let add_pod = |name, place: (u8, u16)| {
             let pod = cluster.node(place.0.into()).plug_pod(name)?;
@@ -59,7 +62,7 @@ impl World {
         for family in Family::BOTH {
             route_services(&world.cluster, family)?;
         }
-        world.start_afresh(iptables)?;
+        world.start_afresh(setting)?;
         Ok(world)
     }
 
@@ -86,8 +89,10 @@ impl World {
     ///
     /// The back ends' chains have equal priorities, so the kernel orders them by their age. They
     /// are made in the same order in each world.
-    fn start_afresh(&self, iptables: Iptables) -> Result<()> {
+    fn start_afresh(&self, Setting { iptables, mode, .. }: Setting) -> Result<()> {
         let node = self.node();
+        node.agent
+            .configure(&json!({ "mode": mode.name(), mode.name(): { "minSyncPeriod": "1ms" } }))?;
         let is_sluice = matches!(node.agent.proxy(), Proxy::Sluice { .. });
         node.agent.kill()?;
         if is_sluice {

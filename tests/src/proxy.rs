@@ -88,7 +88,7 @@ impl FastPath {
 }
 
 impl KubeProxyMode {
-    fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
             Self::Iptables => "iptables",
             Self::Nftables => "nftables",
