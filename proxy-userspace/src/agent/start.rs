@@ -129,7 +129,7 @@ impl Candidate {
             failover: Failover::new(maps.clone(), &mut registry),
             takeover: (!config.is_stand_in).then(|| Takeover::new(maps.clone(), &mut registry)),
             maps: maps.clone(),
-            runner: programs.runner(),
+            runner: programs.runner()?,
             level: config.fast_path,
             is_upgrade: matches!(migration, Some(Migration::FromLayout2(_))),
         };

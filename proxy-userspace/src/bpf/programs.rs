@@ -209,7 +209,7 @@ impl Object {
     }
 }
 
-/// Runs the programs that are never attached, and loads each when it is first needed.
+/// Runs the programs that are never attached. One that few nodes need is loaded at its first use.
 pub struct Runner(Object, BTreeMap<&'static str, SchedClassifier>);
 
 impl Runner {
@@ -281,8 +281,9 @@ impl Programs {
         move || object.load_and_pin(EXPLAIN).map(drop)
     }
 
-    pub fn runner(&self) -> Runner {
-        Runner(self.object.clone(), BTreeMap::new())
+    pub fn runner(&self) -> Result<Runner> {
+        let promote = SchedClassifier::from_pin(pins::programs().join(PROMOTE))?;
+        Ok(Runner(self.object.clone(), [(PROMOTE, promote)].into()))
     }
 
     /// Pins again what has been unpinned, and returns the paths.
