@@ -115,6 +115,11 @@ impl Shape {
             && !others.contains(&(self.network, self.proxy))
     }
 
+    /// The default runs all of `established`'s code, and kube-proxy never changes.
+    fn is_long_in_ipv6(self) -> bool {
+        !self.is_sluice() || self.proxy == Proxy::SLUICE_ESTABLISHED
+    }
+
     fn build(self) -> Result<Cluster> {
         let nodes = match self.source {
             Source::ApiServer => 2,
@@ -294,6 +299,7 @@ impl Scenario {
             &Family::BOTH
         } else if (self.applies)(shape) && (is_long_run || !is_long) {
             match self.everyday.filter(|_| !is_long_run) {
+                None if !is_long_run && shape.is_long_in_ipv6() => &[Family::V4],
                 None => self.families,
                 Some(is_everyday) if is_everyday(shape) => &[Family::V4],
                 Some(_) => &[],
@@ -362,7 +368,12 @@ pub fn run(scenarios: &[Scenario]) -> ExitCode {
             .exit_code();
     }
     let shards = Shards::for_tests(by_shape.iter().map(Vec::len).sum());
-    let outcome = match shards.share(by_shape) {
+    // The slow scenarios play on the default shape alone.
+    let with_cost = |(shape, trials): (Shape, Vec<_>)| {
+        let is_slow = shape.is_default() && shape.source == Source::ApiServer;
+        (trials.len() * if is_slow { 17 } else { 10 }, trials)
+    };
+    let outcome = match shards.share(Shape::all().zip(by_shape).map(with_cost).collect()) {
         Some(trials) => confine().map(|()| libtest_mimic::run(&arguments, trials).exit_code()),
         None => shards.start_all(),
     };

@@ -1,6 +1,7 @@
 //! Plays scenarios in several labs at once. Each is a process, with namespaces of its own.
 
 use std::{
+    cmp::Reverse,
     env,
     io::{self, Write as _},
     num::NonZero,
@@ -28,23 +29,26 @@ impl Shards {
     pub fn for_tests(tests: usize) -> Self {
         let number = |name| env::var(name).ok()?.parse().ok();
         let cores = thread::available_parallelism().map_or(1, NonZero::get);
-        let count = number(JOBS).unwrap_or(cores.min(MOST_JOBS).min(tests / LEAST_TESTS_PER_JOB));
+        // A lab spends half of its time waiting.
+        let most = MOST_JOBS.min(cores + 1);
+        let count = number(JOBS).unwrap_or(most.min(tests / LEAST_TESTS_PER_JOB));
         Self {
             count: count.max(1),
             own: number(SHARD).or((count <= 1).then_some(0)),
         }
     }
 
-    /// This process's share of `groups`, unless it is to [start](Self::start_all) the others.
-    pub fn share<T>(&self, groups: Vec<Vec<T>>) -> Option<Vec<T>> {
-        let mut shares: Vec<_> = (0..self.count).map(|_| Vec::new()).collect();
-        for group in groups {
-            shares
-                .iter_mut()
-                .min_by_key(|share| share.len())?
-                .extend(group);
+    /// This process's share of `groups`, unless it is to [start](Self::start_all) the others. Each
+    /// group comes with its cost.
+    pub fn share<T>(&self, mut groups: Vec<(usize, Vec<T>)>) -> Option<Vec<T>> {
+        groups.sort_by_key(|&(cost, _)| Reverse(cost));
+        let mut shares: Vec<_> = (0..self.count).map(|_| (0, Vec::new())).collect();
+        for (cost, group) in groups {
+            let (total, share) = shares.iter_mut().min_by_key(|(total, _)| *total)?;
+            *total += cost;
+            share.extend(group);
         }
-        shares.into_iter().nth(self.own?)
+        Some(shares.into_iter().nth(self.own?)?.1)
     }
 
     /// Each lab's report is printed whole, once it has ended.
