@@ -18,8 +18,6 @@ pub const ENDED: &str = "the script ended with ";
 const LAB_PROGRAMS: &str = "bpftool bridge cat conntrack ethtool ip ip6tables ip6tables-restore \
     ip6tables-save ipset iptables iptables-restore iptables-save ls modprobe nft nsenter nstat \
     setpriv ss tc unshare";
-/// What `iptables` reads as it runs.
-pub const IPTABLES_FILES: [&str; 2] = ["/usr/lib/x86_64-linux-gnu/xtables", "/etc/protocols"];
 /// Under `kernel/` among the modules. The others would only make the boot slow.
 const MODULES: &str = "arch/x86/crypto crypto drivers/net/bonding drivers/net/dummy.ko \
     drivers/net/net_failover.ko drivers/net/tun.ko drivers/net/veth.ko drivers/net/virtio_net.ko \
@@ -66,7 +64,7 @@ impl Vm {
         // The kernel runs this one.
         self.files
             .program(&lab::tool("modprobe")?, "/sbin/modprobe")?;
-        for path in IPTABLES_FILES.map(Path::new) {
+        for path in iptables_files()?.map(Path::new) {
             self.files.copy(path, path)?;
         }
         let release = fs::read_dir(self.package.join("lib/modules"))?.next();
@@ -135,4 +133,16 @@ fn image(package: &Path) -> Result<PathBuf> {
     let mut files = fs::read_dir(package.join("boot"))?.flatten();
     let image = files.find(|file| file.file_name().to_string_lossy().starts_with("vmlinuz"));
     Ok(image.context("the kernel's package has no image")?.path())
+}
+
+/// What `iptables` reads as it runs. Its extensions come first, where Debian, Fedora or Arch has them.
+pub fn iptables_files() -> Result<[&'static str; 2]> {
+    let folders = [
+        "/usr/lib/x86_64-linux-gnu/xtables",
+        "/usr/lib64/xtables",
+        "/usr/lib/xtables",
+    ];
+    let found = folders.into_iter().find(|it| Path::new(it).is_dir());
+    let extensions = found.with_context(|| format!("iptables has no extensions in {folders:?}"))?;
+    Ok([extensions, "/etc/protocols"])
 }

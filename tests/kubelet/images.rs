@@ -5,7 +5,7 @@ use std::{env, fs, os::unix::fs::symlink, path::Path, process::Command};
 use anyhow::Result;
 use lab::tool;
 
-use crate::{manual, oci::Image, vm::IPTABLES_FILES};
+use crate::{manual, oci::Image, vm::iptables_files};
 
 const PROGRAMS: &str = "cat ipset iptables iptables-restore iptables-save kube-proxy nft";
 
@@ -24,14 +24,17 @@ pub fn write(folder: &Path, has_guest: bool) -> Result<()> {
     }
     // This extension needs a library that no program does.
     let mut ldd = Command::new("ldd");
-    ldd.arg(Path::new(IPTABLES_FILES[0]).join("libxt_statistic.so"));
+    ldd.arg(Path::new(iptables_files()?[0]).join("libxt_statistic.so"));
     for (name, program) in programs {
         fs::copy(&program, bin.join(name))?;
         ldd.arg(program);
     }
     // It fails for a static program, and names the others' libraries all the same.
     let listing = String::from_utf8(ldd.output()?.stdout)?;
-    let mut files: Vec<_> = listing.split_whitespace().chain(IPTABLES_FILES).collect();
+    let mut files: Vec<_> = listing
+        .split_whitespace()
+        .chain(iptables_files()?)
+        .collect();
     files.retain(|word| word.starts_with('/') && !word.ends_with(':'));
     files.sort_unstable();
     files.dedup();

@@ -222,6 +222,10 @@ impl Agent {
         &self.config
     }
 
+    pub fn manifests(&self) -> Option<&Path> {
+        self.manifests.as_deref()
+    }
+
     /// What the agent has printed, over all of its runs.
     pub fn log(&self) -> String {
         fs::read_to_string(&self.log).unwrap_or_default()

@@ -1,6 +1,7 @@
 //! The real kube-proxy in IPVS mode, and what Sluice makes of what it leaves.
 
 use std::{
+    fs,
     io::{BufRead, BufReader, Write},
     net::{TcpListener, TcpStream},
     process::Command,
@@ -36,14 +37,14 @@ pub fn node_is_taken_over_from_ipvs_mode(lab: &Lab) -> Result<()> {
         pod.reaches(web.cluster_ip(), &old)
     })?;
     ensure!(leftovers(node)?.len() == 4, "{:?}", leftovers(node)?);
-    let mut held = Vec::new();
-    for (client, frontend) in [
+    let ways = [
         (&*pod, Frontend::ClusterIp),
         (node, Frontend::ClusterIp),
         (&lab.outside_client, Frontend::NodePort(0)),
-    ] {
-        held.push(client.connect(web.at(frontend))?);
-    }
+    ];
+    let connect = |(client, frontend): (&Machine, _)| client.connect(web.at(frontend));
+    let mut held: Vec<_> =
+        shadow_agrees(lab, ways.len(), || ways.into_iter().map(connect).collect())?;
     let mut go_on = || {
         let mut all = held.iter_mut();
         all.try_for_each(|it| it.ask()?.answered_by(&old).map(drop))
@@ -78,6 +79,28 @@ pub fn node_is_taken_over_from_ipvs_mode(lab: &Lab) -> Result<()> {
         .answered_by(&new)
         .context("begun in the drain")?;
     all_reach(lab, &[&pod, node, &lab.outside_client], &web, &new)
+}
+
+/// Fails unless `sluice shadow` sees the `flows` that `work` opens, and none differs.
+fn shadow_agrees<T>(lab: &Lab, flows: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let (node, log) = (lab.node(0), lab::scratch("shadow")?.join("log"));
+    let mut command = Command::new(lab::sluice_binary()?);
+    command
+        .args(["shadow", "--duration=1h", "--output=json", "--manifests"])
+        .arg(node.agent.manifests().context("a guest reads manifests")?)
+        .arg(format!("--config={}", node.agent.config_file().display()))
+        .arg(format!("--hostname-override={}", node.name()));
+    let mut shadow = node.enter(|| Daemon::spawn(&mut command, &log))?;
+    shadow.await_ready("sluice shadow", || {
+        ensure!(fs::read_to_string(&log)?.contains("Listening"));
+        Ok(())
+    })?;
+    let outcome = work()?;
+    let (status, said) = (shadow.terminate()?, fs::read_to_string(&log)?);
+    let report: Value = serde_json::from_str(&said[said.find('{').context("no report")?..])
+        .with_context(|| said.clone())?;
+    ensure!(status.success() && report["flows"] == flows, "{said}");
+    Ok(outcome)
 }
 
 fn leftovers(node: &Machine) -> Result<Vec<&'static str>> {

@@ -26,7 +26,7 @@ pub fn scenarios() -> Vec<Scenario> {
         .spoils_cluster(),
         once(Scenario::new(lost_attachments_pins_and_entries_come_back).widened()),
         once(Scenario::new(removed_folder_of_pins_comes_back)).spoils_cluster(),
-        once(Scenario::new(program_put_ahead_is_overtaken_with_no_gap)),
+        once(Scenario::new(program_put_ahead_is_overtaken)),
         once(Scenario::new(restarts_leave_other_programs_and_one_copy_of_ours).widened())
             .spoils_cluster(),
         once(Scenario::new(
@@ -122,7 +122,7 @@ fn removed_folder_of_pins_comes_back(lab: &Lab) -> Result<()> {
     check_all(&mut held)
 }
 
-fn program_put_ahead_is_overtaken_with_no_gap(lab: &Lab) -> Result<()> {
+fn program_put_ahead_is_overtaken(lab: &Lab) -> Result<()> {
     let (node, stage) = (lab.node(0), Stage::new(lab)?);
     let (mut held, link) = (stage.hold(1)?, stage.client.link());
     stage.under_load(&mut held, || {
