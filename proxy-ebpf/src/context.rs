@@ -89,6 +89,8 @@ pub struct Context {
     dice: u64,
     /// The destinations that this CPU has lately seen.
     known_roles: [KnownRole; KNOWN_ROLES],
+    /// A byte of each tuple in the map `non_service`. These stay in the CPU's cache, as that does not.
+    pub non_service_tags: [u8; 1 << NON_SERVICE_BITS],
     /// Its index in the map.
     place: u32,
     /// Not 0 while a program has it, where another could interrupt that one.
@@ -96,6 +98,7 @@ pub struct Context {
 }
 
 const KNOWN_ROLES: usize = 64;
+pub const NON_SERVICE_BITS: u32 = 10;
 
 /// A copy of an entry of `addresses`, or of its absence, for the epoch in which it was read.
 #[repr(C)]

@@ -189,7 +189,7 @@ fn without_context() -> i32 {
 fn read(skb: Skb, cx: &mut Context, offset: u16, skips_non_service: bool) -> Option<()> {
     if let Some(tuple) = parse::usual_tuple(skb, skb.ethertype(), offset) {
         cx.packet.set_tuple(tuple);
-        if skips_non_service && non_service::has(&cx.packet.tuple) {
+        if skips_non_service && non_service::has(cx) {
             return None;
         }
         if parse::usual(skb, skb.ethertype(), offset, &mut cx.packet).is_some() {

@@ -123,11 +123,11 @@ global!(
 global!(
     /// For a packet that has an entry, and takes the kernel path.
     fn watch(skb: Skb, cx: &mut Context, entry: &mut FastEntry) -> Exit {
-        let (packet, now) = (&cx.packet, cx.now);
-        let (protocol, control) = (packet.tuple.protocol, packet.segment.control);
         if entry.standing == Standing::BARRED && is_the_hosts(cx, entry) {
             non_service::add(cx);
         }
+        let (packet, now) = (&cx.packet, cx.now);
+        let (protocol, control) = (packet.tuple.protocol, packet.segment.control);
         if protocol == Protocol::UDP && entry.is_barred(now) {
             entry.seen_at = now;
             return Exit::Onward;
