@@ -16,7 +16,7 @@ use crate::{
     hop::NextHop,
     net::{Address, L4Addr, Protocol, Tuple},
     node::{FastPath, PortRange, Settings},
-    segment::{Control, Segment},
+    segment::{Control, Segment, is_after},
     service::ServiceId,
     time::{Instant, Timeouts},
     verdict,
@@ -60,7 +60,9 @@ pub struct Leg {
     pub sent: Sent,
     /// Stops at 255.
     pub packets: u8,
-    pub padding: [u8; 2],
+    /// 1 once it has acknowledged the segment with the other side's FIN.
+    pub has_acknowledged_fin: u8,
+    pub padding: u8,
     pub hop: NextHop,
 }
 
@@ -284,6 +286,9 @@ impl Flow {
         {
             sent.insert(Sent::ACK);
         }
+        if other.sent.contains(Sent::FIN) && is_after(segment.acknowledgment, other.sequence) {
+            leg.has_acknowledged_fin = 1;
+        }
         leg.sent = sent;
         leg.sequence = segment.sequence;
     }
@@ -299,6 +304,22 @@ impl Flow {
 
     pub fn phase(&self, protocol: Protocol) -> Phase {
         Phase::of(self.sent(), protocol)
+    }
+
+    /// The side that has sent its FIN, of a connection that is half closed.
+    pub fn closed_by(&self) -> Option<Direction> {
+        match self.sent().map(|it| it.contains(Sent::FIN)) {
+            [true, false] => Some(Direction::Forward),
+            [false, true] => Some(Direction::Reply),
+            _ => None,
+        }
+    }
+
+    /// Whether a side has sent a FIN, and may have to send it or the data before it again.
+    pub fn awaits_last_acknowledgment(&self) -> bool {
+        let sent = self.forward.sent | self.reply.sent;
+        sent & (Sent::FIN | Sent::RST) == Sent::FIN
+            && self.forward.has_acknowledged_fin & self.reply.has_acknowledged_fin == 0
     }
 
     /// Whether the record belongs where nothing is evicted. One that may give way makes room even

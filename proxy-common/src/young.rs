@@ -20,6 +20,8 @@ pub const SLOTS: usize = BUCKETS * WAYS as usize;
 
 /// A flow that is over keeps its slot for so many milliseconds, for its last packets.
 const LINGER: u32 = 50;
+/// The same, while a segment may yet be sent again. It allows for four losses in a row.
+const LINGER_FOR_RETRANSMISSIONS: u32 = 3500;
 
 /// Says whose records its slots hold. It lies apart from them, so that a search that finds nothing
 /// stays in the CPU's cache.
@@ -81,7 +83,12 @@ impl Record {
     /// Whether a new flow may take its slot.
     pub fn gives_way(&self, now: Instant, timeouts: &Timeouts) -> bool {
         let (flow, protocol) = (&self.flow, self.key.protocol);
-        !flow.must_be_kept(protocol) && flow.idle(now) >= LINGER
+        let linger = if flow.awaits_last_acknowledgment() {
+            LINGER_FOR_RETRANSMISSIONS
+        } else {
+            LINGER
+        };
+        !flow.must_be_kept(protocol) && flow.idle(now) >= linger
             || flow.is_expired(protocol, now, timeouts)
     }
 }
@@ -95,7 +102,11 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::{flow::Direction, net::Protocol, segment::Segment};
+    use crate::{
+        flow::Direction,
+        net::Protocol,
+        segment::{Control, Segment},
+    };
 
     proptest! {
         #![proptest_config(crate::seeded())]
@@ -119,6 +130,27 @@ mod tests {
             (crate::LAYOUT_VERSION, tuple.from().digest(), tuple.digest()),
             (3, 5_987_656_746_764_203_012, 2_501_028_164_297_127_300)
         );
+    }
+
+    #[test]
+    fn a_closed_connection_stays_until_its_last_segment_is_acknowledged() {
+        let mut record = Record::default();
+        record.key.protocol = Protocol::TCP;
+        let mut gives_way_after = |direction, control, sequence, acknowledgment| {
+            let segment = Segment {
+                sequence,
+                acknowledgment,
+                control: control | Control::ACK,
+            };
+            record.flow.observe(direction, &segment, Instant::default());
+            record.gives_way(Instant { millis: 1000 }, &Timeouts::default())
+        };
+        assert!(!gives_way_after(Direction::Forward, Control::FIN, 100, 500));
+        // The segment before this FIN is lost.
+        assert!(!gives_way_after(Direction::Reply, Control::FIN, 600, 101));
+        assert!(!gives_way_after(Direction::Forward, Control::ACK, 101, 500));
+        assert!(!gives_way_after(Direction::Reply, Control::ACK, 500, 101));
+        assert!(gives_way_after(Direction::Forward, Control::ACK, 101, 601));
     }
 
     #[test]

@@ -26,7 +26,7 @@ use crate::{
     bpf::{
         self,
         global::{global, on_stack},
-        maps::{FLOWS, Find as _, IN_USE, NODES, REVERSE, count, value},
+        maps::{DEVICES, FLOWS, Find as _, IN_USE, NODES, REVERSE, count, value},
     },
     context::Context,
     lb::{algorithms, balance},
@@ -75,7 +75,9 @@ pub fn stands_for_client(cx: &Context, flow: &mut Flow) -> bool {
 #[inline(always)]
 pub fn stands_for_backend(cx: &Context, flow: &mut Flow) -> bool {
     if !flow.reply.is_fresh(cx.now, &cx.settings) {
-        if flow.is_expired(cx.key.protocol, cx.now, &cx.settings.timeouts) {
+        if flow.is_expired(cx.key.protocol, cx.now, &cx.settings.timeouts)
+            || has_lost_a_device(cx, flow)
+        {
             return false;
         }
         flow.reply.mark_checked(cx.now, &cx.settings);
@@ -94,6 +96,7 @@ global!(
         let may_move = cx.packet.can_open();
         let is_over = flow.is_expired(protocol, cx.now, &cx.settings.timeouts)
             || may_move && flow.phase(protocol) == Phase::Closed
+            || has_lost_a_device(cx, flow)
             || may_move
                 && cx.settings.fast_path == FastPath::POLICY
                 && flow.has_outlived_verdict(protocol, cx.now);
@@ -113,6 +116,18 @@ global!(
             flow.forward.mark_checked(cx.now, &cx.settings);
         }
         true
+    }
+);
+
+global!(
+    /// A pod's address may pass to another pod, which no verdict speaks for. Connections are in
+    /// conntrack by then, but a UDP flow that has had its answer is not.
+    fn has_lost_a_device(cx: &Context, flow: &mut Flow) -> bool {
+        let is_gone = |device: u32| device != 0 && DEVICES.find(&on_stack(&device)).is_none();
+        cx.settings.fast_path == FastPath::POLICY
+            && cx.key.protocol == Protocol::UDP
+            && flow.mode.contains(Mode::YOUNG)
+            && (is_gone(flow.forward.hop.to) || is_gone(flow.reply.hop.to))
     }
 );
 

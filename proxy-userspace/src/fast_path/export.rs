@@ -41,7 +41,7 @@ fn create(maps: &Maps, conntrack: &mut Conntrack, key: &Tuple, flow: &Flow) -> R
         original: *key,
         delivered: flow.delivered(key),
         is_answered: flow.phase(key.protocol) != Phase::Opening,
-        is_half_closed: flow.phase(key.protocol) == Phase::HalfClosed,
+        closed_by: flow.closed_by(),
         timeout: remaining.div_ceil(1000),
         mark: 0,
     };

@@ -174,7 +174,7 @@ impl<'a> Export<'a> {
             original: *key,
             delivered: old.outer(key),
             is_answered: !is_opening,
-            is_half_closed: false,
+            closed_by: None,
             timeout: remaining.div_ceil(1000),
             mark: 0,
         };

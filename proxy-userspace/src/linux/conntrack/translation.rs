@@ -1,6 +1,9 @@
 //! An entry to add to conntrack, for a flow that something else has translated so far.
 
-use proxy_common::net::{Protocol, Tuple};
+use proxy_common::{
+    flow::Direction,
+    net::{Protocol, Tuple},
+};
 
 use super::entry::{
     MARK, PROTOCOL_INFO, REPLY, STATUS, TIMEOUT, name_tuple, status, tcp, write_address,
@@ -17,8 +20,8 @@ pub struct Translation {
     /// As the backend gets it.
     pub delivered: Tuple,
     pub is_answered: bool,
-    /// Whether one side of a connection has sent its FIN.
-    pub is_half_closed: bool,
+    /// The side of a connection that has sent its FIN.
+    pub closed_by: Option<Direction>,
     /// In seconds.
     pub timeout: u32,
     pub mark: u32,
@@ -55,7 +58,7 @@ impl Translation {
             .be32(TIMEOUT, self.timeout)
             .be32(MARK, self.mark);
         if self.original.protocol == Protocol::TCP {
-            let state = if self.is_half_closed {
+            let state = if self.closed_by.is_some() {
                 tcp::CLOSE_WAIT
             } else {
                 tcp::ESTABLISHED
@@ -63,13 +66,17 @@ impl Translation {
             request.nest(PROTOCOL_INFO, |info| {
                 info.nest(tcp::INFO, |inner| {
                     // Conntrack has not seen the handshake, so it must allow for any window.
-                    let flags = [WINDOW_IS_SCALED | tcp::BE_LIBERAL; 2];
+                    // It lets a SYN replace a closed connection only if it knows who closed that.
+                    let flags = |side| {
+                        let closed = tcp::CLOSED_FIRST * u8::from(self.closed_by == Some(side));
+                        [WINDOW_IS_SCALED | tcp::BE_LIBERAL | closed; 2]
+                    };
                     inner
                         .put(tcp::STATE, [state])
                         .put(WINDOW_SCALES[0], [LARGEST_SCALE])
                         .put(WINDOW_SCALES[1], [LARGEST_SCALE])
-                        .put(tcp::ORIGINAL_FLAGS, flags)
-                        .put(tcp::REPLY_FLAGS, flags);
+                        .put(tcp::ORIGINAL_FLAGS, flags(Direction::Forward))
+                        .put(tcp::REPLY_FLAGS, flags(Direction::Reply));
                 });
             });
         }

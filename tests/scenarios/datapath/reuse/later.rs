@@ -6,8 +6,8 @@ use std::{
 };
 
 use anyhow::{Context as _, Result, ensure};
-use lab::{Lab, Protocol, Scenario, Shape, TARGET_PORT, eventually};
-use proxy_common::observe::Lease;
+use lab::{Lab, Machine, Protocol, Scenario, Service, Shape, TARGET_PORT, eventually};
+use proxy_common::{node::Device, observe::Lease};
 use socket2::{Domain, Socket, Type};
 
 use super::{PATIENCE, Rule, isolate, open_reused, pods, reused_of, reused_socket};
@@ -15,7 +15,7 @@ use crate::{
     datapath::bytecode::packet::{Body, Packet},
     support::{
         echo::Echo,
-        kernel::{is_owned, put, settings},
+        kernel::{entries, index_of, is_owned, put, settings},
         pair,
         traffic::{Held, check_all},
     },
@@ -25,6 +25,8 @@ pub fn scenarios() -> Vec<Scenario> {
     vec![
         Scenario::new(reused_flows_go_on_in_conntrack),
         Scenario::new(half_closed_flow_goes_on_in_conntrack).in_one_family(),
+        Scenario::new(port_of_a_flow_that_was_exported_half_closed_picks_anew).in_one_family(),
+        Scenario::new(datagrams_for_a_pod_that_has_gone_face_the_firewall).in_one_family(),
         Scenario::new(service_flow_takes_nothing_from_a_reused_direct_one).in_one_family(),
         Scenario::new(reused_flow_outlives_fragments_out_of_order)
             .everyday_on(Shape::is_default)
@@ -58,25 +60,34 @@ fn reused_flows_go_on_in_conntrack(lab: &Lab) -> Result<()> {
     (0..200).try_for_each(|_| check_all(&mut held))
 }
 
-fn half_closed_flow_goes_on_in_conntrack(lab: &Lab) -> Result<()> {
-    let (client, backend) = pods(lab)?;
-    let web = lab.service("web").backends(&[&backend]);
-    pair::apply(lab, &web)?;
-    lab.settle()?;
-    let _policy = isolate(lab, &client, &backend, pair::PORT)?;
-    let server = backend.enter(|| {
+fn listen(lab: &Lab, backend: &Machine) -> Result<TcpListener> {
+    backend.enter(|| {
         Ok(TcpListener::bind((
             backend.address(lab.family),
             pair::PORT,
         ))?)
-    })?;
-    let (mut near, mut far) = open_reused(lab, Protocol::Tcp, || {
+    })
+}
+
+/// Opens a connection that reuses a verdict, has `close` end one of its directions, and waits until
+/// conntrack has it. Returns the client's end and the backend's.
+fn export_half_closed(
+    lab: &Lab,
+    (client, backend): (&Machine, &Machine),
+    web: &Service,
+    close: impl Fn(&[TcpStream; 2]) -> io::Result<()>,
+) -> Result<[TcpStream; 2]> {
+    pair::apply(lab, web)?;
+    lab.settle()?;
+    let server = listen(lab, backend)?;
+    let ends = open_reused(lab, Protocol::Tcp, || {
         let near = client.enter(|| Ok(TcpStream::connect_timeout(&web.cluster_ip(), PATIENCE)?))?;
-        near.shutdown(Shutdown::Write)?;
         let (far, source) = server.accept()?;
-        Ok((source, (near, far)))
+        let ends = [near, far];
+        close(&ends)?;
+        Ok((source, ends))
     })?;
-    let source = far.peer_addr()?;
+    let source = ends[1].peer_addr()?;
     eventually("conntrack has it on both nodes", || {
         for node in &lab.nodes {
             let entry = node.run(&format!("conntrack -L -p tcp --sport {}", source.port()))?;
@@ -87,11 +98,66 @@ fn half_closed_flow_goes_on_in_conntrack(lab: &Lab) -> Result<()> {
         }
         Ok(())
     })?;
+    Ok(ends)
+}
+
+fn half_closed_flow_goes_on_in_conntrack(lab: &Lab) -> Result<()> {
+    let (client, backend) = pods(lab)?;
+    let web = lab.service("web").backends(&[&backend]);
+    let _policy = isolate(lab, &client, &backend, pair::PORT)?;
+    let [mut near, mut far] = export_half_closed(lab, (&client, &backend), &web, |[near, _]| {
+        near.shutdown(Shutdown::Write)
+    })?;
     far.write_all(b"late")?;
     drop(far);
     near.set_read_timeout(Some(PATIENCE))?;
     let answer = io::read_to_string(&mut near)?;
     ensure!(answer == "late", "the client got {answer:?}");
+    Ok(())
+}
+
+fn port_of_a_flow_that_was_exported_half_closed_picks_anew(lab: &Lab) -> Result<()> {
+    let ((client, old), new) = (pods(lab)?, lab.add_pod("new", 1)?);
+    let web = lab.service("web").backends(&[&old]);
+    let [near, mut far] = export_half_closed(lab, (&client, &old), &web, |[_, far]| {
+        far.shutdown(Shutdown::Write)
+    })?;
+    let port = near.local_addr()?.port();
+    drop(near);
+    far.set_read_timeout(Some(PATIENCE))?;
+    io::read_to_string(&mut far)?;
+    old.fall_silent()?;
+    let web = lab.publish(web.backends(&[&new]))?;
+    let mut next = client.connect_from(port, web.cluster_ip())?;
+    next.ask()?.answered_by(&new).map(drop)
+}
+
+/// Its address may pass to a pod that the client is barred from.
+fn datagrams_for_a_pod_that_has_gone_face_the_firewall(lab: &Lab) -> Result<()> {
+    let (client, backend) = pods(lab)?;
+    let web = lab.service("web").backends(&[&backend]);
+    let echo = Echo::behind(lab, &web, &backend)?;
+    let socket = reused_socket(lab, &client, &echo, web.cluster_ip())?;
+    let source = SocketAddr::new(client.address(lab.family), socket.local_addr()?.port());
+    let link = index_of(lab.node(1), backend.link())?;
+    backend.remove()?;
+    eventually("the agent has noticed", || {
+        let devices = entries::<u32, Device>(lab.node(1), "devices")?;
+        ensure!(devices.iter().all(|&(index, _)| index != link));
+        Ok(())
+    })?;
+    // Any new pod begins an epoch.
+    let _next = lab.add_pod("next", 1)?;
+    eventually("the record has gone", || {
+        socket.send_to(b"who", web.cluster_ip())?;
+        ensure!(!is_owned(lab.node(1), Protocol::Udp, source)?, "it has not");
+        Ok(())
+    })?;
+    let entry = (lab.node(1)).run(&format!("conntrack -L -p udp --sport {}", source.port()))?;
+    ensure!(
+        !entry.contains("ASSURED"),
+        "it counts as established: {entry}"
+    );
     Ok(())
 }
 
