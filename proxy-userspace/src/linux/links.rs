@@ -141,8 +141,9 @@ impl Watcher {
     fn dump(&mut self) -> Result<()> {
         // With a filter, the kernel makes its datagrams large enough for the longest link.
         const SKIP_STATISTICS: u32 = 1 << 3;
-        let [links, addresses] =
-            [libc::RTM_GETLINK, libc::RTM_GETADDR].map(|kind| Header::new(kind, [0; 4]));
+        let [links, addresses, neighbours] =
+            [libc::RTM_GETLINK, libc::RTM_GETADDR, libc::RTM_GETNEIGH]
+                .map(|kind| Header::new(kind, [0; 4]));
         let links = Netlink::open(NETLINK_ROUTE)?.dump_raw(links, |request| {
             request.raw(&[0; 12]);
             request.put(libc::IFLA_EXT_MASK, SKIP_STATISTICS.to_ne_bytes());
@@ -151,7 +152,10 @@ impl Watcher {
         let addresses =
             Netlink::open(NETLINK_ROUTE)?.dump_raw(addresses, |request| request.raw(&[0; 4]));
         self.note_all(&addresses.context("listing addresses")?);
+        let neighbours =
+            Netlink::open(NETLINK_ROUTE)?.dump_raw(neighbours, |request| request.raw(&[0; 8]));
         self.neighbours.clear();
+        self.note_all(&neighbours.context("listing neighbours")?);
         Ok(())
     }
 

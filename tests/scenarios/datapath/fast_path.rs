@@ -50,6 +50,9 @@ pub fn scenarios() -> Vec<Scenario> {
             .only(Shape::is_default)
             .long(),
         Scenario::new(fast_path_follows_routes_neighbours_and_mtus).only(Shape::is_default),
+        Scenario::new(change_of_a_neighbour_that_is_older_than_the_agent_is_noticed)
+            .only(Shape::is_default)
+            .on_manifests(),
         Scenario::new(forged_source_gains_nothing).only(|shape| {
             promotes_in_tc(shape) && shape.network != Network::Bridge { netfilter: false }
         }),
@@ -347,4 +350,15 @@ fn forged_source_gains_nothing(lab: &Lab) -> Result<()> {
         echo.trip(&client, to, 1)?;
     }
     Ok(())
+}
+
+fn change_of_a_neighbour_that_is_older_than_the_agent_is_noticed(lab: &Lab) -> Result<()> {
+    let (node, pod) = (lab.node(0), lab.add_pod("pod", 0)?);
+    let (address, link) = (pod.address(lab.family), pod.link());
+    let set = |mac| format!("neighbour replace {address} lladdr 02:00:00:00:00:{mac} dev {link}");
+    node.agent.stop()?;
+    node.ip(&set(98))?;
+    node.agent.start()?;
+    lab.settle()?;
+    change_routing(node, &set(99))
 }
