@@ -16,7 +16,7 @@ mod tests;
 use std::{
     collections::{BTreeMap, HashMap},
     mem,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use anyhow::Result;
@@ -28,12 +28,17 @@ pub use self::{
     names::{METRICS_LOG_GROUP, TABLE, TOP_LOG_GROUP, TRACE_LOG_GROUP},
 };
 use crate::{
-    linux::nftables::{Changes, Contents, Table},
+    linux::{
+        netlink::Interrupted,
+        nftables::{Changes, Contents, Table},
+    },
     model::route::RouteChange,
 };
 
 /// How often a table is read again because somebody has committed something meanwhile.
 const READ_ATTEMPTS: usize = 3;
+/// How long a sync waits for a pause in those commits, before it makes the table anew.
+const READ_PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Written {
     pub objects: usize,
@@ -47,6 +52,8 @@ pub struct Nat {
     layout: Layout,
     /// Whether the kernel has the layout, unless somebody else has changed it.
     is_written: bool,
+    /// The kernel's number for the table that was written.
+    handle: Option<u64>,
     /// The generation of nftables in which that was last certain.
     verified_in: Option<u32>,
     refused: Vec<(L4Addr, String)>,
@@ -59,6 +66,7 @@ impl Nat {
             table: Table::open(TABLE)?,
             layout: Layout::default(),
             is_written: false,
+            handle: None,
             verified_in: None,
             refused: Vec::new(),
             leased_at: None,
@@ -148,17 +156,39 @@ impl Nat {
         Ok(self.is_written && self.verified_in != Some(self.table.generation()?))
     }
 
-    /// A quick look for what a firewall's reload does: the table is gone, or emptied.
+    /// A quick look for what a firewall's reload does: the table is gone, emptied, or an old copy.
     pub fn is_flushed(&mut self) -> Result<bool> {
-        Ok(!self.table.is_active()? || self.table.count_rules(names::SERVICES)? == 0)
+        Ok(self.table.active_handle()? != self.handle
+            || self.table.count_rules(names::SERVICES)? == 0)
+    }
+
+    /// Like [`Self::repair`], for a table that is probably right. That is not made anew only because
+    /// others' commits keep it from being read, and stays in doubt.
+    pub fn audit(&mut self) -> Result<usize> {
+        let generation = self.table.generation()?;
+        match read(&mut self.table) {
+            Err(error) if error.is::<Interrupted>() => Ok(0),
+            found => self.correct(generation, found),
+        }
     }
 
     /// Reads the whole table, and writes what differs. Returns how many objects that took.
     pub fn repair(&mut self) -> Result<usize> {
         self.is_written = false;
-        let wanted = self.layout.whole();
         let generation = self.table.generation()?;
-        let repaired = read(&mut self.table).and_then(|found| self.write(found.as_ref(), &wanted));
+        let (start, mut found) = (Instant::now(), read(&mut self.table));
+        while found.as_ref().is_err_and(anyhow::Error::is::<Interrupted>)
+            && start.elapsed() < READ_PATIENCE
+        {
+            found = read(&mut self.table);
+        }
+        self.correct(generation, found)
+    }
+
+    fn correct(&mut self, generation: u32, found: Result<Option<Contents>>) -> Result<usize> {
+        self.is_written = false;
+        let wanted = self.layout.whole();
+        let repaired = found.and_then(|found| self.write(found.as_ref(), &wanted));
         let count = match repaired {
             Ok(count) => count,
             Err(error) => {
@@ -168,6 +198,7 @@ impl Nat {
                 count
             }
         };
+        self.handle = self.table.active_handle()?;
         self.is_written = true;
         self.verified_in = Some(generation.wrapping_add((count > 0).into()));
         Ok(count)

@@ -20,6 +20,7 @@ use crate::{
     bpf::lookup::HAS_NODE_PORTS,
     config::Config,
     failover,
+    linux::netlink::Interrupted,
     model::{node::PodDetection, route::RouteChange},
     nat::{
         self, Nat,
@@ -201,10 +202,18 @@ impl KernelPath {
     /// Repairs the table if anybody has changed it.
     pub fn guard(&mut self) -> Result<()> {
         let start = Instant::now();
-        if self.nat.is_in_doubt()?
-            && (start >= self.next_read || self.nat.is_flushed().unwrap_or(true))
-        {
-            let repaired = self.nat.repair()?;
+        let is_in_doubt = self.nat.is_in_doubt()?;
+        let is_flushed = is_in_doubt
+            && self
+                .nat
+                .is_flushed()
+                .unwrap_or_else(|it| !it.is::<Interrupted>());
+        if is_flushed || is_in_doubt && start >= self.next_read {
+            let repaired = if is_flushed {
+                self.nat.repair()?
+            } else {
+                self.nat.audit()?
+            };
             self.next_read = Instant::now() + start.elapsed() * REST_PER_READ;
             if repaired > 0 {
                 self.note_repair(repaired);
@@ -260,6 +269,8 @@ impl IptablesKeeper {
                 let tables = outcome.changed.join(", ");
                 let finding = format_args!("Sluice's rules were not right in {tables}");
                 self.repairs.count(Drift::Rule, finding);
+            }
+            if !outcome.changed.is_empty() {
                 // Meanwhile UDP flows may have begun without translation.
                 let _ = self.sweeper.send(News::Disturbed);
             }

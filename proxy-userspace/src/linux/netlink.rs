@@ -8,7 +8,7 @@
 mod subscription;
 mod wire;
 
-use std::io;
+use std::{fmt, io};
 
 use anyhow::{Result, bail};
 use netlink_sys::{Socket, protocols::NETLINK_NETFILTER};
@@ -203,7 +203,7 @@ impl Netlink {
                 match reply {
                     Reply::Object(family, attributes) => visit(family, attributes)?,
                     Reply::Interrupted => is_whole = false,
-                    Reply::End(Ok(())) if !is_whole => bail!("the table changed while it was read"),
+                    Reply::End(Ok(())) if !is_whole => bail!(Interrupted),
                     Reply::End(outcome) => return Ok(outcome?),
                 }
             }
@@ -219,6 +219,16 @@ impl Netlink {
                 Err(error) => return Err(Errno::from_raw(error.raw_os_error().unwrap_or(0))),
             }
         }
+    }
+}
+
+/// The error of a dump during which something changed. For nftables, that is any table.
+#[derive(Debug)]
+pub struct Interrupted;
+
+impl fmt::Display for Interrupted {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the table changed while it was read")
     }
 }
 

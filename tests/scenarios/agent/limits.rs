@@ -3,6 +3,7 @@
 use std::{
     fs,
     net::{Ipv4Addr, SocketAddr},
+    thread,
     time::{Duration, Instant},
 };
 
@@ -15,8 +16,11 @@ use lab::{
 use serde_json::{Value, json};
 
 use super::health::{CHECK_PORT, await_event, publish_local};
-use crate::support::operator::{
-    HEALTH_PORT, await_idle, await_metric, await_status, get, metric, on_node, restart_with,
+use crate::support::{
+    operator::{
+        HEALTH_PORT, await_idle, await_metric, await_status, get, metric, on_node, restart_with,
+    },
+    traffic::meanwhile,
 };
 
 const PATIENCE: Duration = Duration::from_mins(3);
@@ -27,6 +31,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new(endpoints_fit_up_to_their_limit_and_600_000_are_refused_alone),
         Scenario::new(affinity_fits_up_to_its_limit),
         Scenario::new(pairs_fit_up_to_their_limit),
+        Scenario::new(others_commits_do_not_have_a_large_table_made_anew),
         Scenario::new(maglev_serves_4200_ports),
         Scenario::new(maglev_serves_ports_up_to_their_limit),
         Scenario::new(device_beyond_the_limit_is_named_and_served),
@@ -293,4 +298,27 @@ fn device_beyond_the_limit_is_named_and_served(lab: &Lab) -> Result<()> {
     beyond.reaches(web.cluster_ip(), &backend)?;
     last.remove()?;
     has_programs(&beyond)
+}
+
+/// Each commit interrupts the agent's reading of its table. A new table would know no affinity.
+fn others_commits_do_not_have_a_large_table_made_anew(lab: &Lab) -> Result<()> {
+    let node = lab.node(0);
+    let large = lab.service("large").with("sessionAffinity", "ClientIP");
+    let mut names = 0..;
+    let commit = || {
+        let name = names.next().unwrap_or(0_u32);
+        node.run(&format!("nft add table inet other{name}"))
+            .map(drop)
+    };
+    meanwhile(commit, || {
+        lab.apply_object(&slice(lab, &large, 0, 2000))?;
+        lab.apply_object(&large.object())?;
+        lab.settle()?;
+        // The agent looks each second, and does not say when it has.
+        thread::sleep(Duration::from_secs(5));
+        lab.settle()
+    })?;
+    let repairs = metric(lab, "sluice_node_repairs_total{kind=\"rule\"}")?;
+    ensure!(repairs == 0.0, "{repairs} repairs");
+    Ok(())
 }

@@ -25,20 +25,25 @@ impl Table {
     pub fn read(&mut self) -> Result<Option<Contents>> {
         let name = self.name;
         let contents = self
-            .is_active()
-            .and_then(|is_active| is_active.then(|| self.read_all()).transpose());
+            .active_handle()
+            .and_then(|handle| handle.map(|_| self.read_all()).transpose());
         contents.with_context(|| format!("reading table inet {name}"))
     }
 
-    pub fn is_active(&mut self) -> Result<bool> {
+    /// The kernel's number for the table, unless that is missing or dormant. A new table has another.
+    pub fn active_handle(&mut self) -> Result<Option<u64>> {
         const DORMANT: u32 = 1;
-        let (name, mut flags) = (self.name, DORMANT);
+        const HANDLE: u16 = 4;
+        let (name, mut flags, mut handle) = (self.name, DORMANT, 0);
         if_present(self.netlink.ask(
             header(GET_TABLE),
             |request| _ = request.text(TABLE, name),
-            |table| flags = table.be32(TABLE_FLAGS).unwrap_or(0),
+            |table| {
+                flags = table.be32(TABLE_FLAGS).unwrap_or(0);
+                handle = table.array(HANDLE).map_or(0, u64::from_be_bytes);
+            },
         ))?;
-        Ok(flags & DORMANT == 0)
+        Ok((flags & DORMANT == 0).then_some(handle))
     }
 
     /// How many packets each named counter has counted.
