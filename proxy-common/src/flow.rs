@@ -107,7 +107,7 @@ flags! {
         const DETOURED = 1 << 2;
         /// The record is in the table of young flows, which it never leaves for a map.
         const YOUNG = 1 << 3;
-        /// It is young, and is addressed to an address of the node's, as only `--fast-path=all` allows.
+        /// It is young, and goes to an address of the node's, as only `--fast-path=all` allows.
         const TO_THE_NODE = 1 << 4;
     }
 }
@@ -289,8 +289,11 @@ impl Flow {
         if other.sent.contains(Sent::FIN) && is_after(segment.acknowledgment, other.sequence) {
             leg.has_acknowledged_fin = 1;
         }
+        // A retransmission must not hide where the FIN was.
+        if !(leg.sent & sent).contains(Sent::FIN) || is_after(segment.sequence, leg.sequence) {
+            leg.sequence = segment.sequence;
+        }
         leg.sent = sent;
-        leg.sequence = segment.sequence;
     }
 
     /// By the client, and by the backend.

@@ -146,10 +146,11 @@ mod tests {
             record.gives_way(Instant { millis: 1000 }, &Timeouts::default())
         };
         assert!(!gives_way_after(Direction::Forward, Control::FIN, 100, 500));
-        // The segment before this FIN is lost.
+        // The two segments before this FIN are lost.
         assert!(!gives_way_after(Direction::Reply, Control::FIN, 600, 101));
         assert!(!gives_way_after(Direction::Forward, Control::ACK, 101, 500));
         assert!(!gives_way_after(Direction::Reply, Control::ACK, 500, 101));
+        assert!(!gives_way_after(Direction::Forward, Control::ACK, 101, 550));
         assert!(gives_way_after(Direction::Forward, Control::ACK, 101, 601));
     }
 

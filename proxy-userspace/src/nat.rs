@@ -162,8 +162,8 @@ impl Nat {
             || self.table.count_rules(names::SERVICES)? == 0)
     }
 
-    /// Like [`Self::repair`], for a table that is probably right. That is not made anew only because
-    /// others' commits keep it from being read, and stays in doubt.
+    /// Like [`Self::repair`], for a table that is probably right. If others' commits keep it from
+    /// being read, it stays as it is, and in doubt.
     pub fn audit(&mut self) -> Result<usize> {
         let generation = self.table.generation()?;
         match read(&mut self.table) {

@@ -135,12 +135,17 @@ impl Maps {
         Ok(table.get(&0)?.unwrap_or_default())
     }
 
-    /// Changes the settings.
     pub fn change_settings(&self, change: impl FnOnce(&mut Settings)) -> Result<()> {
         let table = self.settings.lock().unwrap_or_else(PoisonError::into_inner);
         let mut settings = table.get(&0)?.unwrap_or_default();
+        let had_fast_path = settings.has_fast_path();
         change(&mut settings);
-        table.put(&0, settings)
+        table.put(&0, settings)?;
+        if had_fast_path && !settings.has_fast_path() {
+            // The programs no longer update these, so a connection could look stuck for good.
+            self.fast.scan(|key, _| self.fast.remove(key).map(drop))?;
+        }
+        Ok(())
     }
 
     /// Has the programs look again at each flow's backend, and netfilter at each UDP flow.

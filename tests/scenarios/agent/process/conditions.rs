@@ -2,11 +2,15 @@
 
 use anyhow::{Context, Result, ensure};
 use aya::programs::TcAttachType::{Egress, Ingress};
-use lab::{Lab, Machine, Scenario, Shape, address::OUTSIDE_SERVERS};
-use proxy_common::node::{Attachment, Device, DeviceRole, FastPathBlockers};
+use lab::{Lab, Machine, Scenario, Shape, address::OUTSIDE_SERVERS, eventually};
+use proxy_common::{
+    fast::FastEntry,
+    net::Tuple,
+    node::{Attachment, Device, DeviceRole, FastPathBlockers},
+};
 
 use crate::support::{
-    kernel::{ForeignProgram, Place, becomes, entries, index_of, settings},
+    kernel::{ForeignProgram, Place, becomes, entries, index_of, put, settings},
     shell::run_script,
 };
 
@@ -70,9 +74,26 @@ fn ipsec_policy_is_an_obstacle(lab: &Lab) -> Result<()> {
     obstacles_are(FastPathBlockers::empty())?;
     let epoch = settings(node)?.epochs.routes;
 
+    // Nothing updates it afterwards, and the sweeper would take it for a connection that is stuck.
+    put(
+        node,
+        "fast",
+        &Tuple::default(),
+        &FastEntry {
+            is_liberal: 1,
+            ..FastEntry::default()
+        },
+    )?;
     node.ip("xfrm policy add src 192.0.2.1 dst 192.0.2.2 dir fwd")?;
     obstacles_are(FastPathBlockers::IPSEC)?;
-    ensure!(settings(node)?.epochs.routes != epoch, "no new epoch");
+    eventually("a new epoch begins", || {
+        ensure!(settings(node)?.epochs.routes != epoch);
+        Ok(())
+    })?;
+    ensure!(
+        entries::<Tuple, FastEntry>(node, "fast")?.is_empty(),
+        "the fast path has entries"
+    );
     node.agent.logs(&["IPsec", "kernel path"])?;
 
     node.ip("xfrm policy flush")?;
