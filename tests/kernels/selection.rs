@@ -4,6 +4,9 @@ use std::{path::Path, process::Command};
 
 use anyhow::{Result, ensure};
 
+/// Some shapes and families play only in a long run.
+const LONG: &str = "--include-ignored";
+
 const REACH: &[&str] = &[
     "pod_reaches_every_backend",
     "host_reaches_every_backend",
@@ -68,7 +71,7 @@ impl Selection {
     /// The arguments with which the test binary `scenarios` plays these. It takes one filter only.
     pub fn arguments(self, scenarios: &Path) -> Result<String> {
         let filter = format!("{}::", self.shape);
-        let listing = lab::output_of(Command::new(scenarios).args(["--list", &filter]), "")?;
+        let listing = lab::output_of(Command::new(scenarios).args(["--list", LONG, &filter]), "")?;
         let mut others: Vec<_> = listing
             .lines()
             .filter_map(|line| line.strip_suffix(": test"))
@@ -77,6 +80,7 @@ impl Selection {
             let found = others.extract_if(.., |name| name.ends_with(&format!("::{wanted}")));
             ensure!(found.count() > 0, "{} has no {wanted}", self.shape);
         }
-        Ok([&[&*filter], &others[..]].concat().join(" --skip "))
+        let selected = [&[&*filter], &others[..]].concat().join(" --skip ");
+        Ok(format!("{LONG} {selected}"))
     }
 }

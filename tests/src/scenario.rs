@@ -108,16 +108,18 @@ impl Shape {
         let others = [
             (Network::Routed, Proxy::NFTABLES),
             (Network::Bridge { netfilter: true }, Proxy::IPTABLES),
-            (Network::Bridge { netfilter: false }, Proxy::SLUICE_ALL),
         ];
+        // What sets these two levels apart shows on one node too.
+        let is_repeat = self.source == Source::ApiServer
+            && [Proxy::SLUICE_ESTABLISHED, Proxy::SLUICE_XDP].contains(&self.proxy);
         self.proxy != Proxy::SLUICE
-            && !(self.is_sluice() && self.network == Network::Routed)
+            && !(self.is_sluice() && self.network == Network::Routed && !is_repeat)
             && !others.contains(&(self.network, self.proxy))
     }
 
-    /// The default runs all of `established`'s code, and kube-proxy never changes.
+    /// One implementation serves both families, so the default and XDP do for IPv6.
     fn is_long_in_ipv6(self) -> bool {
-        !self.is_sluice() || self.proxy == Proxy::SLUICE_ESTABLISHED
+        !(self.is_default() || self.has_xdp() && self.source == Source::Manifests)
     }
 
     fn build(self) -> Result<Cluster> {
@@ -368,12 +370,15 @@ pub fn run(scenarios: &[Scenario]) -> ExitCode {
             .exit_code();
     }
     let shards = Shards::for_tests(by_shape.iter().map(Vec::len).sum());
-    // The slow scenarios play on the default shape alone.
-    let with_cost = |(shape, trials): (Shape, Vec<_>)| {
+    // The slow scenarios play on the default shape alone, so two labs share it.
+    let with_costs = |(shape, trials): (Shape, Vec<Trial>)| {
         let is_slow = shape.is_default() && shape.source == Source::ApiServer;
-        (trials.len() * if is_slow { 17 } else { 10 }, trials)
+        let (v6, rest) =
+            (trials.into_iter()).partition(|it| is_slow && it.name().contains("::v6::"));
+        [rest, v6].map(|part: Vec<_>| (part.len() * if is_slow { 17 } else { 10 }, part))
     };
-    let outcome = match shards.share(Shape::all().zip(by_shape).map(with_cost).collect()) {
+    let groups = Shape::all().zip(by_shape).flat_map(with_costs);
+    let outcome = match shards.share(groups.collect()) {
         Some(trials) => confine().map(|()| libtest_mimic::run(&arguments, trials).exit_code()),
         None => shards.start_all(),
     };
