@@ -120,7 +120,13 @@ fn leftover_ipvs_device_takes_nothing(lab: &Lab) -> Result<()> {
     all_of(&clients, |client| {
         client.reaches(web.cluster_ip(), &backend)
     })?;
-    lab.node(0).ip("link delete kube-ipvs0")
+    // The agent removes the device too, whenever it next looks.
+    eventually("the device has gone", || {
+        if lab.node(0).run("ip link")?.contains("kube-ipvs0") {
+            lab.node(0).ip("link delete kube-ipvs0")?;
+        }
+        Ok(())
+    })
 }
 
 /// A bridge with no ports does for a dummy device, which not every kernel has.
