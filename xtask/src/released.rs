@@ -1,6 +1,10 @@
 //! The last release, which the lab upgrades from. It is built from the repository's history.
 
-use std::{fs, path::Path};
+use std::{
+    fs::{self, File},
+    io::Write,
+    path::Path,
+};
 
 use anyhow::{Result, ensure};
 
@@ -17,22 +21,29 @@ pub fn build() -> Result<()> {
     }
     let source = target.join(&name);
     check_out(&source)?;
-    // With the same target folder it shares the dependencies. With a version and a name of its
-    // own, cargo takes none of its crates for today's.
+    // With a version and a name of its own, cargo takes none of its crates for today's.
+    let agent = source.join("proxy-userspace/Cargo.toml");
     replace(&source.join("Cargo.toml"), "version", "0.1.0", "0.0.0")?;
-    replace(
-        &source.join("proxy-userspace/Cargo.toml"),
-        "name",
-        "sluice",
-        &name,
-    )?;
-    cargo("build --release --package proxy-userspace")
-        .arg("--config=profile.release.package.proxy-userspace.opt-level=0")
+    replace(&agent, "name", "sluice", &name)?;
+    share_dependencies(&source, &agent)?;
+    cargo("build --release --package proxy-userspace@0.0.0")
+        .arg("--config=profile.release.package.'proxy-userspace@0.0.0'.opt-level=0")
         .arg("--target-dir")
         .arg(&target)
         .current_dir(&source)
         .run()?;
     Ok(fs::remove_dir_all(source)?)
+}
+
+/// Cargo builds a dependency again unless its version, features and profile are the same.
+fn share_dependencies(source: &Path, agent: &Path) -> Result<()> {
+    let root = workspace().canonicalize()?;
+    fs::copy(root.join("Cargo.lock"), source.join("Cargo.lock"))?;
+    // Today's agent has no library, as cargo warns, so this only turns its features on.
+    let today = serde_json::to_string(&root.join("proxy-userspace"))?;
+    let entry = format!("package = 'proxy-userspace'\npath = {today}");
+    let mut manifest = File::options().append(true).open(agent)?;
+    Ok(writeln!(manifest, "\n[dependencies.today]\n{entry}")?)
 }
 
 fn check_out(folder: &Path) -> Result<()> {

@@ -73,8 +73,8 @@ pub fn run(selection: &Selection) -> Result<()> {
     setup::ensure_root()?;
     setup::packages_for_testing(!selection.is_everyday())?;
     setup::for_building()?;
+    // Each build has long stretches on one core.
     let suites = beside(
-        || setup::for_testing(!selection.is_everyday()),
         || {
             dist::image(&Contents::default())?;
             dist::archive(&Contents::default())?;
@@ -84,6 +84,10 @@ pub fn run(selection: &Selection) -> Result<()> {
                 }
                 released::build()?;
             }
+            Ok(())
+        },
+        || {
+            setup::for_testing(!selection.is_everyday())?;
             build_suites()
         },
     )?;
