@@ -8,14 +8,7 @@ pub fn drains(cluster: &Cluster) -> Result<()> {
     let journey = Move::prepare(cluster, &["ipvs", "iptables"])?;
     let host = cluster.pod_on(0, "app=host");
     let read = |file| cluster.run(&format!("kubectl exec {host} -- cat /proc/net/{file}"));
-    let opened_by_ipvs = || {
-        let totals = read("ip_vs_stats")?;
-        let count = totals
-            .lines()
-            .nth(2)
-            .and_then(|it| it.split_whitespace().next());
-        anyhow::Ok(u64::from_str_radix(count.context("no totals")?, 16)?)
-    };
+    let opened_by_ipvs = || connections_in(&read("ip_vs_stats_percpu")?);
     let takes_new_flows = || {
         let before = opened_by_ipvs()?;
         journey.workloads.are_balanced()?;
@@ -45,4 +38,14 @@ pub fn drains(cluster: &Cluster) -> Result<()> {
     journey.step("the way back", |it| it.undo(&[]))?;
     ensure!(takes_new_flows()?, "IPVS does not serve the node again");
     Ok(())
+}
+
+/// Adds up the CPUs' rows, because the kernel's own total, in the row `~`, lags by up to two seconds.
+fn connections_in(statistics: &str) -> Result<u64> {
+    let (cpus, _) = statistics.split_once('~').context("no total")?;
+    let rows = cpus.trim().lines().skip(2);
+    let counts = rows.map(|row| row.split_whitespace().nth(1).context("no count"));
+    counts
+        .map(|count| Ok(u64::from_str_radix(count?, 16)?))
+        .sum()
 }
