@@ -136,7 +136,7 @@ impl Cluster {
             "kubectl get pods --all-namespaces --output=wide
              kubectl get events --all-namespaces --field-selector=type=Warning,reason!=MissingClusterDNS
              kubectl logs --namespace=kube-system --selector=app.kubernetes.io/name=sluice \
-                 --all-containers --prefix --tail=20 2>&1 || true
+                 --all-containers --ignore-errors --prefix --tail=20 2>&1 || true
              kubectl logs --namespace=kube-system --selector=app=kube-proxy --prefix --tail=10 2>&1 || true",
         );
         let mut parts = vec![report.unwrap_or_else(|error| error.to_string())];

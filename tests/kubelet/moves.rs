@@ -98,8 +98,9 @@ impl<'a> Move<'a> {
         let [back] = commands("moving.md", "Undo")?;
         self.workloads.holding(|| {
             self.cluster.run(&back)?;
-            self.await_proxies(moved)?;
-            self.cluster.await_pods(CLEANUPS, &[0])
+            // kube-proxy is ready before its first sync, and the cleanup only after it.
+            self.cluster.await_pods(CLEANUPS, &[0])?;
+            self.await_proxies(moved)
         })
     }
 
