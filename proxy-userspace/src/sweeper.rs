@@ -4,6 +4,7 @@
 //! [`stale`] deletes conntrack's UDP entries after each change that concerns them. [`expiry`] walks
 //! the programs' maps now and then.
 
+mod attempts;
 pub mod expiry;
 mod idle;
 mod loads;

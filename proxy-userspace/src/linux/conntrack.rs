@@ -86,6 +86,11 @@ pub fn each_redirected(visit: impl FnMut(&Entry) -> Result<()>) -> Result<()> {
     each(None, entry::only_redirected, Entry::is_redirected, visit)
 }
 
+pub fn each_unanswered_and_untranslated(visit: impl FnMut(&Entry) -> Result<()>) -> Result<()> {
+    let admits = |entry: &Entry| !entry.is_answered && !entry.is_redirected();
+    each(None, entry::only_unanswered_and_untranslated, admits, visit)
+}
+
 /// A kernel that does not know a filter ignores it, so `admits` has the last word.
 fn each(
     family: Option<Family>,

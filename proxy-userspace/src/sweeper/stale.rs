@@ -11,7 +11,7 @@ use proxy_common::net::{Address, Family, L4Addr, Protocol};
 use tokio::{sync::mpsc, time::sleep};
 use tracing::{debug, warn};
 
-use super::{Metrics, view::View};
+use super::{Metrics, attempts, view::View};
 use crate::{
     bpf::{lookup::HAS_NODE_PORTS, maps::Maps},
     linux::conntrack::{self, Conntrack, Entry},
@@ -76,7 +76,7 @@ impl Sweeper {
             if let Err(error) = self.sweep() {
                 let pause = retry.map_or(FIRST_RETRY, |last| LAST_RETRY.min(2 * last));
                 self.metrics.failures.inc();
-                warn!("sweeping stale UDP entries: {error:#}; trying again in {pause:?}");
+                warn!("sweeping conntrack: {error:#}; trying again in {pause:?}");
                 retry = Some(pause);
                 sleep(pause).await;
             } else {
@@ -135,6 +135,9 @@ impl Sweeper {
             {
                 self.view.filters_by_ipv6_address = conntrack::filters_by_ipv6_address(backend)?;
             }
+        }
+        if self.view.suspects_all() {
+            attempts::sweep(&self.maps)?;
         }
         self.view.mark_swept();
         Ok(())

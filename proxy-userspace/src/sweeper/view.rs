@@ -81,6 +81,10 @@ impl View {
         self.suspects_all = true;
     }
 
+    pub fn suspects_all(&self) -> bool {
+        self.suspects_all
+    }
+
     /// What to dump of one family. `None` stands for all UDP entries.
     pub fn dumps(&self, family: Family) -> Vec<Option<Suspect>> {
         let is_of_family = |socket: &L4Addr| family.has(socket.address.ip());

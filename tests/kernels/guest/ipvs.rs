@@ -14,12 +14,17 @@ use serde_json::{Value, json};
 
 use super::all_reach;
 
+const EARLY_PORT: u16 = 20_000;
+
 pub fn node_is_taken_over_from_ipvs_mode(lab: &Lab) -> Result<()> {
     let (node, pod) = (lab.node(0), lab.add_pod("client", 0)?);
     let (old, new) = (lab.add_pod("old", 1)?, lab.add_pod("new", 1)?);
     let web = lab.publish(lab.service("web").exposed().backends(&[&old]))?;
     node.agent.stop()?;
     node.sluice("cleanup")?;
+    // IPVS does not mind the entry that this leaves in conntrack, but NAT would.
+    node.sysctl(&[("net/netfilter/nf_conntrack_tcp_timeout_syn_sent", "3600")])?;
+    pod.attempt_from(EARLY_PORT, web.cluster_ip())?;
 
     let api = node.enter(|| Ok(TcpListener::bind("127.0.0.1:0")?))?;
     let mut command = Command::new(tool("kube-proxy")?);
@@ -78,7 +83,23 @@ pub fn node_is_taken_over_from_ipvs_mode(lab: &Lab) -> Result<()> {
     late.ask()?
         .answered_by(&new)
         .context("begun in the drain")?;
-    all_reach(lab, &[&pod, node, &lab.outside_client], &web, &new)
+    let mut again = pod.connect_from(EARLY_PORT, web.cluster_ip())?;
+    again.ask()?.answered_by(&new)?;
+    all_reach(lab, &[&pod, node, &lab.outside_client], &web, &new)?;
+
+    // It returns to a node that nobody has cleaned, and knows only the old backend.
+    node.agent.kill()?;
+    let mut kube_proxy = node.enter(|| Daemon::spawn(&mut command, &log))?;
+    kube_proxy.await_ready("kube-proxy", || pod.reaches(web.cluster_ip(), &old))?;
+    node.reaches(web.cluster_ip(), &old)?;
+    for frontend in [Frontend::ExternalIp, Frontend::LoadBalancer] {
+        lab.outside_client.reaches(web.at(frontend), &old)?;
+    }
+    // No rule of IPVS mode's claims a NodePort's packet, so those wait for the cleanup.
+    let node_port = web.at(Frontend::NodePort(0));
+    lab.outside_client.reaches(node_port, &new)?;
+    node.sluice("cleanup")?;
+    lab.outside_client.reaches(node_port, &old)
 }
 
 /// Fails unless `sluice shadow` sees the `flows` that `work` opens, and none differs.

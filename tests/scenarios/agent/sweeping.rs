@@ -9,7 +9,8 @@ use anyhow::{Context as _, Result, ensure};
 use lab::{Frontend, Lab, Machine, Outcome, Protocol, Scenario, Shape, eventually};
 
 use crate::support::{
-    conntrack::{await_count, ids, plant},
+    conntrack::{await_count, entries, ids, plant},
+    kernel::becomes,
     operator::{HEALTH_PORT, await_idle, await_metric, metric, uninstall},
 };
 
@@ -18,6 +19,7 @@ const UDP: &str = "-p udp";
 pub fn scenarios() -> Vec<Scenario> {
     let on_each_path = [
         Scenario::new(client_that_asked_before_the_agent_started_is_answered),
+        Scenario::new(port_that_dialled_before_the_agent_started_is_served),
         Scenario::new(client_that_asked_before_the_service_existed_is_answered),
         Scenario::new(valid_flows_outlive_sweeps_and_restarts),
         Scenario::new(only_stale_udp_entries_are_swept),
@@ -64,6 +66,28 @@ fn client_that_asked_before_the_agent_started_is_answered(lab: &Lab) -> Result<(
     lab.node(0).agent.start()?;
     lab.settle()?;
     socket.ask(vip)?.answered_by(&backend).map(drop)
+}
+
+/// Conntrack would take a later SYN from that port for the same attempt, and not translate it.
+fn port_that_dialled_before_the_agent_started_is_served(lab: &Lab) -> Result<()> {
+    const PORT: u16 = 20_000;
+    let (client, backend) = (lab.add_pod("client", 0)?, lab.add_pod("backend", 0)?);
+    let web = lab.service("web").backends(&[&backend]);
+    uninstall(lab)?;
+    lab.apply(&web)?;
+    let (vip, nobody) = (web.cluster_ip(), lab.service("none").cluster_ip());
+    let attempts = |to| anyhow::Ok(entries(lab, Protocol::Tcp, to)?.len());
+    for to in [vip, nobody] {
+        client.attempt_from(PORT, to)?;
+        ensure!(attempts(to)? == 1);
+    }
+
+    lab.node(0).agent.start()?;
+    lab.settle()?;
+    becomes("the count of attempts", &0, || attempts(vip))?;
+    ensure!(attempts(nobody)? == 1, "another address's attempt has gone");
+    let mut connection = client.connect_from(PORT, vip)?;
+    connection.ask()?.answered_by(&backend).map(drop)
 }
 
 fn client_that_asked_before_the_service_existed_is_answered(lab: &Lab) -> Result<()> {

@@ -6,11 +6,11 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use socket2::{Domain, SockRef, Socket, Type};
 
 use super::{
-    PATIENCE,
+    GLANCE, PATIENCE,
     outcome::{Answer, Outcome},
     server::{read_pattern, write_pattern},
 };
@@ -27,6 +27,13 @@ impl Machine {
     pub fn connect_from(&self, port: u16, to: SocketAddr) -> Result<Connection> {
         Connection::open(self.tcp_socket(Family::of(to.ip()), port)?, to, PATIENCE)
             .with_context(|| format!("{self} connects to {to}"))
+    }
+
+    /// Sends a SYN from that port, which nobody may answer, and gives up.
+    pub fn attempt_from(&self, port: u16, to: SocketAddr) -> Result<()> {
+        let attempt = Connection::open(self.tcp_socket(Family::of(to.ip()), port)?, to, GLANCE);
+        ensure!(attempt.is_err(), "{to} has answered {self}");
+        Ok(())
     }
 
     pub(super) fn tcp_socket(&self, family: Family, port: u16) -> Result<Socket> {

@@ -252,6 +252,12 @@ pub(super) fn only_redirected(request: &mut Writer) {
         .be32(STATUS_MASK, status::DESTINATION_NAT);
 }
 
+pub(super) fn only_unanswered_and_untranslated(request: &mut Writer) {
+    request
+        .be32(STATUS, 0)
+        .be32(STATUS_MASK, status::SEEN_REPLY | status::DESTINATION_NAT);
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
