@@ -1,15 +1,15 @@
 //! Conntrack sees few of a promoted connection's packets, and still knows what has become of it.
 
 use std::{
-    io::{ErrorKind, Write as _},
-    net::{IpAddr, SocketAddr},
+    io::{ErrorKind, Read as _, Write as _},
+    net::{IpAddr, Shutdown, SocketAddr},
     thread,
     time::Duration,
 };
 
 use anyhow::{Context as _, Result, ensure};
 use etherparse::PacketBuilder;
-use lab::{Lab, Pod, Protocol, Scenario, Shape, eventually, within};
+use lab::{Lab, Network, Pod, Protocol, Scenario, Shape, eventually, within};
 use nix::libc::IPPROTO_RAW;
 use proxy_common::{
     fast::{FastEntry, Standing},
@@ -28,12 +28,13 @@ use crate::support::{
 const BULK: u64 = 16 << 20;
 /// In seconds, as conntrack's timeouts are.
 const FIVE_MINUTES: u32 = 300;
+const NEARLY_AN_HOUR: u32 = 3500;
 const NEARLY_A_DAY: u32 = 86_000;
 
 pub fn scenarios() -> Vec<Scenario> {
     let on_the_fast_path =
         |shape: Shape| shape.is_each_fast_path() && shape.proxy != lab::Proxy::SLUICE_OFF;
-    [
+    let of_sluice = [
         Scenario::new(reset_ends_a_promoted_connection_in_conntrack).only(on_the_fast_path),
         Scenario::new(reset_ends_it_with_the_agent_down).only(Shape::is_default),
         Scenario::new(reset_ends_it_after_three_gibibytes)
@@ -43,12 +44,26 @@ pub fn scenarios() -> Vec<Scenario> {
             .only(on_the_fast_path)
             .everyday_on(Shape::is_default),
         Scenario::new(stray_reset_ends_no_promoted_connection).only(on_the_fast_path),
+        Scenario::new(half_closed_connection_has_its_hour).only(Shape::is_default),
         Scenario::new(reused_port_faces_the_firewall)
             .only(Shape::is_default)
             .spoils_cluster(),
+    ];
+    let of_kube_proxy = [
+        Scenario::new(reset_ends_a_promoted_connection_in_conntrack),
+        Scenario::new(vanished_client_gets_minutes_and_an_idle_one_its_day),
+        Scenario::new(half_closed_connection_has_its_hour),
+        Scenario::new(reused_port_faces_the_firewall).spoils_cluster(),
+    ];
+    let as_reference = |it: Scenario| {
+        it.only(|shape| shape.network == Network::Routed && !shape.is_sluice())
+            .long()
+    };
+    [
+        &of_sluice.map(Scenario::on_manifests)[..],
+        &of_kube_proxy.map(as_reference),
     ]
-    .map(Scenario::on_manifests)
-    .into()
+    .concat()
 }
 
 struct Stage<'a> {
@@ -79,10 +94,14 @@ impl<'a> Stage<'a> {
         })
     }
 
-    /// A connection that conntrack has, and whose last megabytes it has missed.
+    /// A connection that conntrack has. Under Sluice, it has missed the last megabytes.
     fn promoted(&self) -> Result<Pair> {
         const EXCHANGES: u64 = 50;
         let pair = Pair::open(&self.client, Protocol::Tcp, self.to, &self.backend)?;
+        if !self.lab.shape.is_sluice() {
+            pair.pour(BULK)?;
+            return eventually("conntrack is sure", || self.is_alive(&pair)).map(|()| pair);
+        }
         let (carried, port) = (
             || self.lab.node(0).counter("shortcut_tc"),
             pair.client_address()?.port(),
@@ -105,6 +124,21 @@ impl<'a> Stage<'a> {
             Ok(())
         })?;
         eventually("conntrack is told", || self.is_alive(&pair)).map(|()| pair)
+    }
+
+    /// The same, where only one end has sent data, and so little that conntrack can follow again.
+    fn promoted_by(&self, speaker: End) -> Result<Pair> {
+        let pair = Pair::open(&self.client, Protocol::Tcp, self.to, &self.backend)?;
+        let port = pair.client_address()?.port();
+        eventually("it is promoted", || {
+            let is_promoted = |it: FastEntry| it.standing == Standing::PROMOTED;
+            let was_promoted =
+                !self.lab.shape.is_sluice() || self.cached(port).is_ok_and(is_promoted);
+            (0..100).try_for_each(|_| speaker.speak(&pair))?;
+            ensure!(was_promoted, "it is not");
+            Ok(())
+        })?;
+        Ok(pair)
     }
 
     fn cached(&self, port: u16) -> Result<FastEntry> {
@@ -162,6 +196,22 @@ enum End {
     Backend,
 }
 
+impl End {
+    /// Its own socket first.
+    fn sockets(self, pair: &Pair) -> [&Socket; 2] {
+        match self {
+            Self::Client => [&pair.client, &pair.backend],
+            Self::Backend => [&pair.backend, &pair.client],
+        }
+    }
+
+    fn speak(self, pair: &Pair) -> Result<()> {
+        let [mut own, mut other] = self.sockets(pair);
+        own.write_all(b"?")?;
+        Ok(other.read_exact(&mut [0])?)
+    }
+}
+
 const ENDS: [End; 2] = [End::Client, End::Backend];
 
 fn reset_ends_a_promoted_connection_in_conntrack(lab: &Lab) -> Result<()> {
@@ -213,6 +263,38 @@ fn vanished_client_gets_minutes_and_an_idle_one_its_day(lab: &Lab) -> Result<()>
     hasten_expiry(lab)?;
     stage.is_alive(&idle)?;
     idle.exchange()
+}
+
+/// Conntrack gives only minutes to a connection in which it thinks that data is unacknowledged.
+fn half_closed_connection_has_its_hour(lab: &Lab) -> Result<()> {
+    let stage = Stage::new(lab)?;
+    for [closing, other] in [ENDS, [End::Backend, End::Client]] {
+        for speaker in [None, Some(closing), Some(other)] {
+            let pair = speaker.map_or_else(|| stage.promoted(), |it| stage.promoted_by(it))?;
+            let port = pair.client_address()?.port();
+            let has_its_hour = |when| {
+                let what = format!(
+                    "{when}, the {closing:?}'s half-close has its hour ({speaker:?} spoke)"
+                );
+                eventually(&what, || {
+                    let found = stage.tracked(port)?.context("the entry has gone")?;
+                    ensure!(
+                        !found.is_established && found.timeout > NEARLY_AN_HOUR,
+                        "{found:?}"
+                    );
+                    Ok(())
+                })
+            };
+            let [own, peers] = closing.sockets(&pair);
+            // After a delayed acknowledgment the FIN is sent twice, which conntrack takes for both.
+            peers.set_tcp_quickack(true)?;
+            own.shutdown(Shutdown::Write)?;
+            has_its_hour("at once")?;
+            (0..100).try_for_each(|_| other.speak(&pair))?;
+            has_its_hour("after more data")?;
+        }
+    }
+    Ok(())
 }
 
 fn stray_reset_ends_no_promoted_connection(lab: &Lab) -> Result<()> {

@@ -16,7 +16,7 @@ pub fn direct(lab: &Lab, backend: &Machine) -> Service {
 /// Each agent lists the Nodes only once a Service asks for direct return.
 pub fn published(lab: &Lab, service: Service) -> Result<(Service, SocketAddr)> {
     let service = lab.publish(service)?;
-    for node in &lab.nodes {
+    for node in lab.nodes.iter().filter(|_| lab.shape.is_sluice()) {
         eventually(&format!("{} knows the Nodes", node.name()), || {
             ensure!(entries::<Address, u8>(node, "nodes")?.len() >= 2 * lab.nodes.len());
             Ok(())
@@ -27,8 +27,16 @@ pub fn published(lab: &Lab, service: Service) -> Result<(Service, SocketAddr)> {
     Ok((service, to))
 }
 
+/// kube-proxy, where it is the reference, masquerades instead.
 pub fn sees_client(lab: &Lab, peer: SocketAddr) -> Result<()> {
-    let client = lab.outside_client.address(lab.family);
-    ensure!(peer.ip() == client, "the backend saw {peer}");
+    let client: &Machine = if lab.shape.is_sluice() {
+        &lab.outside_client
+    } else {
+        lab.node(0)
+    };
+    ensure!(
+        peer.ip() == client.address(lab.family),
+        "the backend saw {peer}"
+    );
     Ok(())
 }

@@ -27,9 +27,9 @@ use crate::{
 };
 
 pub fn scenarios() -> Vec<Scenario> {
+    /// That includes kube-proxy, as the reference.
     fn below_all(shape: Shape) -> bool {
-        shape.is_sluice()
-            && shape.keeps_netfilter()
+        shape.keeps_netfilter()
             && (shape.network == Network::Routed || shape.proxy == Proxy::SLUICE)
     }
     vec![
@@ -52,7 +52,11 @@ fn first_nodes_firewall_judges_every_connection(lab: &Lab) -> Result<()> {
     let ip = lab.family.pick("ip", "ip6");
     let mut held = client.connect(to)?;
     sees_client(lab, held.ask()?.answered_by(&backend)?.peer)?;
-    send_relayed_syn(lab, held.local_address()?, to)?;
+    let is_sluice = lab.shape.is_sluice();
+    let relayed = || is_sluice.then(|| node.counter("relayed")).transpose();
+    if is_sluice {
+        send_relayed_syn(lab, held.local_address()?, to)?;
+    }
     client.connect_from(PORT, to)?.reset()?;
 
     for (hook, rule) in [
@@ -68,16 +72,19 @@ fn first_nodes_firewall_judges_every_connection(lab: &Lab) -> Result<()> {
         nft(&format!(
             "table inet wall {{ chain wall {{ type filter hook {hook}; {rule} ct state new counter drop; }}; }}"
         ))?;
-        let relayed = node.counter("relayed")?;
-        let syn = Packet::new(held.local_address()?, to, Body::tcp(super::SYN, 7, 0));
-        super::deliver(lab, node, &syn.bytes())?;
-        eventually("the SYN on an open connection's port is dropped", || {
-            ensure!(
-                !nft("list table inet wall")?.contains("packets 0 "),
-                "it is not"
-            );
-            Ok(())
-        })?;
+        let before = relayed()?;
+        // Under kube-proxy, conntrack takes it for a part of that connection.
+        if is_sluice {
+            let syn = Packet::new(held.local_address()?, to, Body::tcp(super::SYN, 7, 0));
+            super::deliver(lab, node, &syn.bytes())?;
+            eventually("the SYN on an open connection's port is dropped", || {
+                ensure!(
+                    !nft("list table inet wall")?.contains("packets 0 "),
+                    "it is not"
+                );
+                Ok(())
+            })?;
+        }
         for protocol in Protocol::BOTH {
             client.glance(protocol, to)?.is(&Outcome::TimedOut)?;
         }
@@ -87,10 +94,7 @@ fn first_nodes_firewall_judges_every_connection(lab: &Lab) -> Result<()> {
             to,
         };
         client.volley(&[reused], std::time::Duration::from_millis(100))?;
-        ensure!(
-            node.counter("relayed")? == relayed,
-            "a packet got past {hook}"
-        );
+        ensure!(relayed()? == before, "a packet got past {hook}");
         nft("delete table inet wall")?;
     }
     held.ask()?.answered_by(&backend).map(drop)
