@@ -8,6 +8,7 @@ pub mod kernel;
 pub mod kube_proxy;
 pub mod operator;
 pub mod pair;
+pub mod relay;
 pub mod shell;
 pub mod survey;
 pub mod traffic;

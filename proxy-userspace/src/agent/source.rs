@@ -1,18 +1,21 @@
 //! Starts whichever source of objects the configuration names.
 
-use std::mem;
+use std::{mem, time::Duration};
 
 use anyhow::{Context as _, Result};
 use prometheus_client::registry::Registry;
-use tokio::sync::{mpsc, watch};
+use tokio::{
+    sync::{mpsc, watch},
+    time::sleep,
+};
 
-use super::{Parts, on_thread};
+use super::{Parts, on_thread, vitals};
 use crate::{
     config::Source,
     k8s::{
         events,
         events::Events,
-        metrics::ApiMetrics,
+        metrics::{ApiMetrics, Staleness},
         source::{api, api::Servers, manifests},
     },
     model::cluster::{Change, Cluster, Listing, Progress},
@@ -81,8 +84,10 @@ pub async fn start(
             rules.api_servers = credentials.addresses().await;
             let metrics = ApiMetrics::register(registry);
             parts.spawn(on_thread("api", || async move {
+                let staleness = metrics.staleness.clone();
                 let servers = Servers::new(credentials, metrics)?;
                 tokio::select! {
+                    ended = note_gaps(&staleness) => ended,
                     ended = api::watch(&servers, &node, wants_peers_out, &changes) => ended,
                     ended = events::publish(&servers, &node, notices) => ended,
                 }
@@ -94,4 +99,14 @@ pub async fn start(
         changes: changes_out,
     };
     Ok((Feed { lists, wants_peers }, events))
+}
+
+/// Syncs go on while a watch fails, so `sluice status` could not tell otherwise.
+async fn note_gaps(staleness: &Staleness) -> Result<()> {
+    /// A watch that has ended normally is replaced well within this.
+    const LONGEST_GAP: Duration = Duration::from_secs(5);
+    loop {
+        vitals::note_watching(staleness.longest_gap() < LONGEST_GAP);
+        sleep(LONGEST_GAP / 2).await;
+    }
 }

@@ -1,5 +1,5 @@
 //! What the agent that has the lock leaves among the pins for the CLI: its version, its command
-//! line, when it last synced, and its last error.
+//! line, when it last synced, whether a watch is failing, and its last error.
 
 use std::{
     env,
@@ -20,6 +20,7 @@ const KIND: &str = "agent";
 const VERSION: &str = "version";
 const COMMAND: &str = "command";
 const SYNCED: &str = "synced";
+const UNWATCHED: &str = "unwatched";
 const ERROR: &str = "error";
 /// In bytes. A record holds 4,095.
 const LONGEST_ERROR: usize = 1024;
@@ -36,6 +37,7 @@ pub struct Vitals {
     pub version: Option<String>,
     pub command: Option<CommandLine>,
     pub since_sync: Option<Duration>,
+    pub is_watch_failing: bool,
     /// With its age.
     pub error: Option<(String, Duration)>,
 }
@@ -49,6 +51,7 @@ impl Vitals {
             version: records.get(VERSION),
             command: command.and_then(|text| serde_json::from_str(&text).ok()),
             since_sync: records.age(SYNCED),
+            is_watch_failing: records.get(UNWATCHED).is_some(),
             error: records.get(ERROR).zip(records.age(ERROR)),
         }
     }
@@ -78,7 +81,8 @@ pub fn begin() {
             Some(text) => records.put(ERROR, &text),
             None => records.remove(ERROR),
         };
-        error.and(records.remove(SYNCED)).and(introduce(&records))
+        let removed = records.remove(SYNCED).and(records.remove(UNWATCHED));
+        error.and(removed).and(introduce(&records))
     };
     if let Err(error) = begun {
         warn!("{error:#}");
@@ -111,6 +115,17 @@ pub fn note_sync() {
         }
         records.put(SYNCED, SYNCED)
     });
+}
+
+pub fn note_watching(is_watching: bool) {
+    let (state, records) = (state(), Records::of(KIND));
+    if state.has_lock {
+        let _ = if is_watching {
+            records.remove(UNWATCHED)
+        } else {
+            records.put(UNWATCHED, UNWATCHED)
+        };
+    }
 }
 
 pub fn note_error(mut text: String) {

@@ -5,7 +5,7 @@ use std::{
     fmt,
     sync::{Arc, Mutex, PoisonError, Weak},
     task::{Context, Poll},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use futures::future::BoxFuture;
@@ -86,15 +86,22 @@ pub struct Open<'a>(&'a Contact);
 #[derive(Debug)]
 struct Heard {
     last: Instant,
-    open_since: Option<Instant>,
+    watch: Watch,
+}
+
+/// Since when.
+#[derive(Clone, Copy, Debug)]
+enum Watch {
+    Open(Instant),
+    Closed(Instant),
 }
 
 impl Heard {
     /// A quiet watch that stays open has had its pings answered.
     fn at(&self) -> Instant {
         let answered = Instant::now().checked_sub(LONGEST_SILENCE);
-        match self.open_since.zip(answered) {
-            Some((opened, answered)) if opened < answered => self.last.max(answered),
+        match (self.watch, answered) {
+            (Watch::Open(opened), Some(answered)) if opened < answered => self.last.max(answered),
             _ => self.last,
         }
     }
@@ -103,7 +110,7 @@ impl Heard {
 impl Drop for Open<'_> {
     fn drop(&mut self) {
         let mut heard = locked(&self.0.0);
-        (heard.last, heard.open_since) = (heard.at(), None);
+        (heard.last, heard.watch) = (heard.at(), Watch::Closed(Instant::now()));
     }
 }
 
@@ -111,12 +118,23 @@ impl Staleness {
     pub fn track(&self) -> Contact {
         let contact = Arc::new(Mutex::new(Heard {
             last: Instant::now(),
-            open_since: None,
+            watch: Watch::Closed(Instant::now()),
         }));
         let mut all = locked(&self.0);
         all.retain(|other| other.strong_count() > 0);
         all.push(Arc::downgrade(&contact));
         Contact(contact)
+    }
+
+    /// For how long some kind of object has had no open watch.
+    pub fn longest_gap(&self) -> Duration {
+        let all = locked(&self.0);
+        let watches = all.iter().filter_map(Weak::upgrade);
+        let gaps = watches.filter_map(|it| match locked(&it).watch {
+            Watch::Open(_) => None,
+            Watch::Closed(since) => Some(since.elapsed()),
+        });
+        gaps.max().unwrap_or_default()
     }
 }
 
@@ -126,7 +144,7 @@ impl Contact {
     }
 
     pub fn open(&self) -> Open<'_> {
-        locked(&self.0).open_since = Some(Instant::now());
+        locked(&self.0).watch = Watch::Open(Instant::now());
         Open(self)
     }
 }

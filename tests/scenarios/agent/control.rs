@@ -8,7 +8,6 @@ mod growth;
 mod lists;
 mod manners;
 mod outages;
-mod relay;
 mod scale;
 mod slots;
 mod verify;

@@ -11,17 +11,19 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use lab::{Lab, Scenario, Shape, TARGET_PORT, eventually, output_of};
+use lab::{Lab, Scenario, Shape, TARGET_PORT, eventually, output_of, within};
 use serde_json::{Value, json};
 
 use self::{
     fleet::Fleet,
     kubelet::{ECHO, SILENT},
 };
+use crate::support::{kernel::becomes, operator::restart_with, relay::Relay};
 
 pub fn scenarios() -> Vec<Scenario> {
     [
         Scenario::new(the_plugin_shows_every_node),
+        Scenario::new(the_plugin_names_an_agent_that_has_lost_its_watch),
         Scenario::new(the_plugin_names_the_nodes_that_disagree),
         Scenario::new(the_plugins_bundle_has_no_credentials),
         Scenario::new(the_plugin_says_why_it_cannot_ask),
@@ -111,6 +113,27 @@ fn the_plugin_shows_every_node(lab: &Lab) -> Result<()> {
         ],
     )?;
     await_obstacles(lab, false)
+}
+
+/// Such an agent still syncs, and shows no drift until something changes.
+fn the_plugin_names_an_agent_that_has_lost_its_watch(lab: &Lab) -> Result<()> {
+    let (fleet, relay) = (Fleet::new(lab)?, Relay::start()?);
+    restart_with(lab, &json!({}), &[&relay.flag()])?;
+    fleet.add_agent("a", 0)?;
+    let status = format!("status --no-verify {PATIENT}");
+    let is_failing = || Ok(lab.node(0).sluice_json("status")?["watchFailing"].take());
+    fleet.kubectl(&status, 0)?;
+
+    relay.refuse();
+    within(Duration::from_secs(30), "status tells", || {
+        has_all(&lab.node(0).sluice("status")?, &["a watch is failing"])
+    })?;
+    let table = fleet.kubectl(&status, 1)?;
+    has_all(&table, &["cannot watch the API server", "Not well:  a\n"])?;
+
+    relay.recover();
+    becomes("watchFailing", &json!(false), is_failing)?;
+    fleet.kubectl(&status, 0).map(drop)
 }
 
 fn await_obstacles(lab: &Lab, are_there: bool) -> Result<()> {

@@ -26,6 +26,7 @@ pub struct State {
     agent_running: bool,
     version: Option<String>,
     last_sync_age_seconds: Option<u32>,
+    watch_failing: bool,
     last_error: Option<String>,
     last_error_age_seconds: Option<u32>,
     fast_path: Option<String>,
@@ -176,6 +177,8 @@ impl State {
             problems.push("the agent is not running".to_owned());
         } else if self.version.is_some() && self.last_sync_age_seconds.is_none() {
             problems.push("the agent has not synced yet".to_owned());
+        } else if self.watch_failing {
+            problems.push("the agent cannot watch the API server".to_owned());
         }
         let missing = self.missing_node.as_ref();
         problems.extend(missing.map(|name| format!("the agent finds no Node {name}")));

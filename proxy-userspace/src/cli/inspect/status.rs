@@ -23,9 +23,10 @@ use crate::{
 #[serde(rename_all = "camelCase")]
 struct Status {
     agent_running: bool,
-    /// These four are the running agent's, or else the last one's.
+    /// These five are the running agent's, or else the last one's.
     version: Option<String>,
     last_sync_age_seconds: Option<u64>,
+    watch_failing: bool,
     last_error: Option<String>,
     last_error_age_seconds: Option<u64>,
     /// The name under which the agent finds no Node.
@@ -71,6 +72,10 @@ pub fn print(maps: &Maps, output: Output, out: &mut dyn Write) -> Result<()> {
         let synced = status.last_sync_age_seconds;
         let synced = synced.map_or_else(|| Tone::Bad.paint("none since the agent started"), ago);
         writeln!(out, "Last sync:  {synced}")?;
+    }
+    if status.watch_failing {
+        let problem = "a watch is failing; the node serves its last known backends";
+        writeln!(out, "API server: {}", Tone::Bad.paint(problem))?;
     }
     if let (Some(error), Some(age)) = (&status.last_error, status.last_error_age_seconds) {
         let error = Tone::Doubtful.paint(&output::printable(error));
@@ -126,6 +131,7 @@ fn read(maps: &Maps) -> Result<Status> {
         agent_running: Lock::is_held()?,
         version: vitals.version,
         last_sync_age_seconds: vitals.since_sync.map(|age| age.as_secs()),
+        watch_failing: vitals.is_watch_failing,
         last_error,
         last_error_age_seconds: error_age.map(|age| age.as_secs()),
         missing_node: agent::missing_node(),

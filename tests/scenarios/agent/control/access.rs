@@ -11,8 +11,10 @@ use lab::{
 use serde_json::{Value, json};
 use ureq::http::Method;
 
-use super::relay::Relay;
-use crate::support::operator::{config_with, restart_with};
+use crate::support::{
+    operator::{config_with, restart_with},
+    relay::Relay,
+};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![

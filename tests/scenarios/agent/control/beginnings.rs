@@ -5,11 +5,11 @@ use lab::{Frontend, Lab, Protocol, Scenario, eventually};
 use proxy_common::net::Address;
 use serde_json::json;
 
-use super::relay::{CONNECTION_EACH, Relay};
 use crate::support::{
     direct_return::{direct, sees_client},
     kernel::entries,
     operator::{HEALTH_PORT, await_status, config_with, get, on_node},
+    relay::{CONNECTION_EACH, Relay},
 };
 
 pub fn scenarios() -> Vec<Scenario> {

@@ -12,10 +12,10 @@ use lab::{
 };
 use serde_json::json;
 
-use super::relay::{CONNECTION_EACH, Relay};
 use crate::support::{
     contents::{contents, equal_a_fresh_starts},
     operator::{metric, restart_with, scrape},
+    relay::{CONNECTION_EACH, Relay},
 };
 
 const STALENESS: &str = "sluice_api_staleness_seconds";
