@@ -7,16 +7,20 @@
 //! Every few seconds a packet goes through netfilter again, first the client's and then the
 //! backend's. After a flush of conntrack, a reply that came first would begin a flow the wrong way
 //! round.
+//!
+//! Netfilter judges each datagram of an unanswered flow as new. So such a flow is trusted as a
+//! [verdict](crate::verdict) is: for a second, and while no rule can tell its datagrams apart.
 
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
     hop::NextHop,
     net::{Protocol, Tuple},
-    node::{Epochs, Settings},
+    node::{Epochs, FastPath, Settings},
     segment::{Control, Segment, is_after},
     service::ServiceId,
     time::Instant,
+    verdict,
 };
 
 /// How long a flow is trusted to pass netfilter as it last did. All spans are in milliseconds.
@@ -96,7 +100,10 @@ pub struct FastEntry {
     pub leads: u8,
     /// Not 0 once the client's direction has asked netfilter again, until this one has.
     pub is_summoned: u8,
-    pub padding: [u8; 3],
+    /// Not 0 if the flow had no answer when it was promoted.
+    pub is_one_way: u8,
+    /// The clearance's epoch when netfilter last passed a packet.
+    pub rules: u16,
 }
 
 impl FastEntry {
@@ -142,9 +149,26 @@ impl FastEntry {
             _ if now.since(self.made_at) < YOUNG_UDP => self.in_its_turn(YOUNG_UDP_TRUST),
             _ => self.in_its_turn(UDP_TRUST.min(timeouts.udp.min(timeouts.udp_stream) / 4)),
         };
+        let age = now.since(self.checked_at);
         self.hop.is_ready != 0
             && self.epochs.routes == epochs.routes
-            && now.since(self.checked_at) < trust
+            && age < trust
+            && (!self.needs_clearance(settings)
+                || age < verdict::TERM
+                    && self.rules == settings.clearance.epoch
+                    && settings.clearance.is_held(now))
+    }
+
+    fn needs_clearance(&self, settings: &Settings) -> bool {
+        self.is_one_way != 0 && settings.fast_path != FastPath::ALL
+    }
+
+    /// Such a flow must ask the agent anew, since it may have been answered by now.
+    pub fn demote_without_clearance(&mut self, now: Instant, settings: &Settings) {
+        if self.needs_clearance(settings) && !settings.clearance.is_held(now) {
+            self.stand(Standing::WATCHED, now);
+            self.is_one_way = 0;
+        }
     }
 
     fn in_its_turn(&self, span: u32) -> u32 {
@@ -250,7 +274,8 @@ pub struct Decision {
     pub keys: [Tuple; 2],
     pub service: ServiceId,
     pub standing: Standing,
-    pub padding: [u8; 3],
+    pub is_one_way: u8,
+    pub padding: [u8; 2],
 }
 
 impl Decision {
@@ -261,6 +286,7 @@ impl Decision {
         if self.standing == Standing::PROMOTED {
             entry.is_liberal = (entry.translated.protocol == Protocol::TCP).into();
             (entry.service, entry.leads) = (self.service, leads.into());
+            entry.is_one_way = self.is_one_way;
             if entry.standing == Standing::BARRED {
                 return;
             }
@@ -276,6 +302,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::{node::Clearance, time::Timeouts};
 
     fn having_sent(start: u32, bytes: u32, acknowledgment: u32) -> FastEntry {
         let mut entry = FastEntry::default();
@@ -327,6 +354,33 @@ mod tests {
             (0..=TRUST).find(|&age| !entry.is_current(Protocol::UDP, after(age), &settings))
         };
         assert_eq!([120_000, 3000].map(trust), [Some(TRUST), Some(1000)]);
+    }
+
+    #[test]
+    fn unanswered_datagrams_are_trusted_as_a_verdict_is() {
+        let after = |age| Instant {
+            millis: YOUNG_UDP + age,
+        };
+        let mut entry = FastEntry {
+            checked_at: after(0),
+            leads: 1,
+            is_one_way: 1,
+            ..FastEntry::default()
+        };
+        entry.hop.is_ready = 1;
+        let trust = |change: fn(&mut Settings)| {
+            (0..=TRUST).find(|&age| {
+                let mut settings = Settings::zeroed();
+                (settings.fast_path, settings.timeouts) = (FastPath::POLICY, Timeouts::default());
+                settings.clearance.checked_at = after(age);
+                change(&mut settings);
+                !entry.is_current(Protocol::UDP, after(age), &settings)
+            })
+        };
+        assert_eq!(trust(|_| {}), Some(verdict::TERM));
+        assert_eq!(trust(|it| it.clearance.epoch += 1), Some(0));
+        assert_eq!(trust(|it| it.clearance = Clearance::default()), Some(0));
+        assert_eq!(trust(|it| it.fast_path = FastPath::ALL), Some(UDP_TRUST));
     }
 
     #[test]

@@ -58,7 +58,8 @@ impl Pair {
 pub struct Moment {
     at: Instant,
     routes: u32,
-    rules: u32,
+    pub rules: u16,
+    padding: u16,
 }
 
 impl Moment {
@@ -66,7 +67,8 @@ impl Moment {
         Self {
             at: now,
             routes: settings.epochs.routes,
-            rules: settings.clearance.epoch.into(),
+            rules: settings.clearance.epoch,
+            padding: 0,
         }
     }
 
@@ -74,7 +76,7 @@ impl Moment {
     pub fn holds(&self, now: Instant, settings: &Settings) -> bool {
         now.since(self.at) < TERM
             && self.routes == settings.epochs.routes
-            && self.rules == u32::from(settings.clearance.epoch)
+            && self.rules == settings.clearance.epoch
     }
 }
 

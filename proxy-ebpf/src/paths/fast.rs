@@ -164,6 +164,7 @@ global!(
         if entry.is_barred(now) {
             return Exit::Onward;
         }
+        entry.demote_without_clearance(now, &cx.settings);
         let is_known = entry.is_current(protocol, now, &cx.settings)
             && !entry.is_probe_due(protocol, now)
             && entry.hop.from == skb.device()

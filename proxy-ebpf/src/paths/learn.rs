@@ -92,7 +92,7 @@ global!(
         (entry.translated, entry.received_by) = (cx.translated, ticket.received_by);
         fib::publish(&cx.hop, &mut entry.hop);
         (entry.checked_at, entry.epochs, entry.misses) = (cx.now, ticket.epochs, 0);
-        entry.is_summoned = 0;
+        (entry.rules, entry.is_summoned) = (ticket.issued.rules, 0);
         summon_twin(cx, entry.leads != 0);
     }
 );

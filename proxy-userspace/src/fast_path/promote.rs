@@ -10,6 +10,7 @@ use proxy_common::{
 
 use crate::{
     bpf::{
+        self,
         maps::Maps,
         programs::{PROMOTE, Runner},
     },
@@ -34,23 +35,31 @@ pub fn promote(
     };
     let settings = maps.settings()?;
     let (keys, is_tcp) = ([*key, asker.twin_key()], key.protocol == Protocol::TCP);
-    let takes_one_way = settings.fast_path == FastPath::ALL && !is_tcp;
+    let takes_one_way =
+        !is_tcp && (settings.fast_path == FastPath::ALL || settings.clearance.is_held(bpf::now()?));
     let entry = conntrack
         .find(key)?
         .filter(|it| may_be_skipped(it, key, &asker.translated, takes_one_way));
     let service = entry.map(|entry| service_of(maps, &entry)).transpose()?;
     let Some((entry, service)) = entry.zip(service.flatten()) else {
-        return decide(runner, keys, Standing::BARRED, ServiceId::NONE);
+        let refusal = Decision {
+            keys,
+            standing: Standing::BARRED,
+            ..Decision::default()
+        };
+        return decide(runner, &refusal);
     };
     if is_tcp {
         conntrack.make_liberal(key)?;
     }
-    decide(
-        runner,
-        [entry.original, entry.reply],
-        Standing::PROMOTED,
+    let promotion = Decision {
+        keys: [entry.original, entry.reply],
         service,
-    )?;
+        standing: Standing::PROMOTED,
+        is_one_way: (!entry.is_answered).into(),
+        ..Decision::default()
+    };
+    decide(runner, &promotion)?;
     // Only now does conntrack see no more segments that it could follow.
     if is_tcp {
         conntrack.forget_window(key, settings.timeouts.established / 1000)?;
@@ -87,21 +96,10 @@ fn service_of(maps: &Maps, entry: &Entry) -> Result<Option<ServiceId>> {
         .then_some(ServiceId::NONE))
 }
 
-fn decide(
-    runner: &mut Runner,
-    keys: [Tuple; 2],
-    standing: Standing,
-    service: ServiceId,
-) -> Result<()> {
-    let decision = Decision {
-        keys,
-        service,
-        standing,
-        padding: [0; 3],
-    };
+fn decide(runner: &mut Runner, decision: &Decision) -> Result<()> {
     let frame = [
         &[0; Decision::OFFSET as usize],
-        bytemuck::bytes_of(&decision),
+        bytemuck::bytes_of(decision),
     ]
     .concat();
     runner.run(PROMOTE, &frame, None)
