@@ -29,6 +29,11 @@ impl Sum {
         (once + (once >> 16)) as u16
     }
 
+    /// One's complement has two zeros.
+    pub fn is_zero(self) -> bool {
+        matches!(self.fold(), 0 | u16::MAX)
+    }
+
     /// The checksum of a message that has this sum.
     pub fn checksum(self) -> u16 {
         !self.fold()

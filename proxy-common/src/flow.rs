@@ -342,6 +342,8 @@ impl Flow {
     }
 
     /// Whether it is in the wrong map, or closed and still counted as its backend's load.
+    #[expect(clippy::inline_always, reason = "most packets come by here, and a call is dear")]
+    #[inline(always)]
     pub fn is_unsettled(&self, protocol: Protocol) -> bool {
         self.is_in_the_wrong_map(protocol)
             || self.mode.contains(Mode::COUNTED) && self.phase(protocol) == Phase::Closed
@@ -367,6 +369,8 @@ impl Flow {
             && self.can_be_exported(key.protocol)
     }
 
+    #[expect(clippy::inline_always, reason = "most packets come by here, and a call is dear")]
+    #[inline(always)]
     pub fn is_due_to_ask(&self, key: &Tuple, now: Instant, level: FastPath) -> bool {
         self.has_asked == 0 && self.is_due_for_export(key, now, level)
     }

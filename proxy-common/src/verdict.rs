@@ -22,8 +22,9 @@ pub const STAMP_OF_OTHERS: u32 = 0x8000_0000;
 /// The priority's bits that a stamp takes. They are a [hint](crate::hint)'s too.
 pub const STAMP_MASK: u32 = crate::hint::MASK;
 
-/// How long a verdict lasts, in milliseconds: a second, less the coarse clock's longest step.
-pub const TERM: u32 = 990;
+/// How long a verdict lasts, in milliseconds: a second, less the two ticks that a reading of the
+/// clock can be behind.
+pub const TERM: u32 = 980;
 
 /// What flows must have in common to share a verdict.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]

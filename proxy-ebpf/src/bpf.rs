@@ -7,7 +7,7 @@ pub mod tiers;
 
 use core::{ptr, slice};
 
-use aya_ebpf::helpers::{bpf_get_prandom_u32, bpf_ktime_get_coarse_ns};
+use aya_ebpf::helpers::{bpf_get_prandom_u32, bpf_jiffies64, bpf_ktime_get_coarse_ns};
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use proxy_common::time::Instant;
 
@@ -19,6 +19,11 @@ pub fn random() -> u32 {
 pub fn now() -> Instant {
     // SAFETY: The helper takes no arguments.
     Instant::from_nanos(unsafe { bpf_ktime_get_coarse_ns() })
+}
+
+pub fn tick() -> u64 {
+    // SAFETY: The helper takes no arguments.
+    unsafe { bpf_jiffies64() }
 }
 
 /// Reads `check` after all that the program has read so far.

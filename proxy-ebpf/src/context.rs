@@ -85,6 +85,8 @@ pub struct Context {
     pub known_hop: [u64; 9],
     pub query: Query,
     pub quote: Quote,
+    /// The tick in which `now` was read.
+    tick: u64,
     /// The state of [`Self::roll`].
     dice: u64,
     /// The destinations that this CPU has lately seen.
@@ -204,7 +206,11 @@ impl Context {
         self.follows_orphans = false;
         self.settings = *SETTINGS.get(0)?;
         self.in_use = *IN_USE.get(0)?;
-        self.now = bpf::now();
+        // The clock moves only with the kernel's tick, which takes no call to read.
+        let tick = bpf::tick();
+        if tick != self.tick {
+            (self.tick, self.now) = (tick, bpf::now());
+        }
         Some(())
     }
 

@@ -67,27 +67,26 @@ pub fn from_ingress(skb: Skb, cx: &mut Context, exit: Exit) -> i32 {
     if !matches!(exit, Exit::Hop | Exit::Neighbour) {
         return from_either_hook(skb, cx, exit);
     }
-    let is_routed = !cx.hop.passage.contains(Passage::BRIDGED);
-    let verdict = rewrite::packet(skb, cx, is_routed).and_then(|()| {
-        observe::served(cx, Counter::ShortcutTc);
-        // The peer takes the packet as this device did, and does not read its link header anew.
-        if exit == Exit::Hop
-            && cx.hop.passage.contains(Passage::TO_PEER)
-            && cx.packet.ip.offset != 0
-        {
-            skb.with(0, |header: &mut Ethernet| header.set_macs(cx.hop.macs))?;
-            // The veth would have done both.
-            skb.set_mark(0);
-            if !skb.is_for_this_device() {
-                skb.address_to_this_host();
-            }
-            return Some(skb::hand_to_peer(cx.hop.to));
+    forward(skb, cx, exit == Exit::Hop).unwrap_or_else(|| stop(skb, cx, Counter::RewriteFailed))
+}
+
+#[inline(always)]
+fn forward(skb: Skb, cx: &Context, is_resolved: bool) -> Option<i32> {
+    rewrite::packet(skb, cx, !cx.hop.passage.contains(Passage::BRIDGED))?;
+    observe::served(cx, Counter::ShortcutTc);
+    // The peer takes the packet as this device did, and does not read its link header anew.
+    if is_resolved && cx.hop.passage.contains(Passage::TO_PEER) && cx.packet.ip.offset != 0 {
+        skb.with(0, |header: &mut Ethernet| header.set_macs(cx.hop.macs))?;
+        // The veth would have done both.
+        skb.set_mark(0);
+        if !skb.is_for_this_device() {
+            skb.address_to_this_host();
         }
-        skb.set_mark(cx.hop.mark);
-        skb.set_priority(cx.hop.priority);
-        send(skb, cx, exit == Exit::Hop)
-    });
-    verdict.unwrap_or_else(|| stop(skb, cx, Counter::RewriteFailed))
+        return Some(skb::hand_to_peer(cx.hop.to));
+    }
+    skb.set_mark(cx.hop.mark);
+    skb.set_priority(cx.hop.priority);
+    send(skb, cx, is_resolved)
 }
 
 #[inline(always)]

@@ -32,13 +32,8 @@ fn may_have<const WORDS: usize>(filter: &Shared<u64, WORDS>, tuple: &Tuple) -> b
 /// For a packet that could open a flow on the kernel path.
 #[inline(always)]
 pub fn note(cx: &Context) {
-    global!(
-        fn add(tuple: &Tuple) {
-            insert(&CT_FILTER, tuple);
-        }
-    );
     if cx.settings.fast_path.opens_flows() && cx.packet.can_open() {
-        add(&cx.packet.tuple);
+        insert(&CT_FILTER, &cx.packet.tuple);
     }
 }
 

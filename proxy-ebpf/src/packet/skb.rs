@@ -291,6 +291,10 @@ impl Frame for Skb {
     fn update_checksum(self, offset: u16, change: Change, is_udp: bool) -> Option<()> {
         let zero = if is_udp { BPF_F_MARK_MANGLED_0 } else { 0 };
         let update = |change: Sum, flags: u32| {
+            // So it is on a backend's node, and for ports that stay.
+            if change.is_zero() {
+                return Some(());
+            }
             let (offset, change) = (offset.into(), change.fold().into());
             succeeded(helper!(bpf_l4_csum_replace(
                 self.0,

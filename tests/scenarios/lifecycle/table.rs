@@ -120,8 +120,8 @@ fn use_iptables(node: &Node) -> Result<()> {
             let rules = node.run(&format!("nft list chain inet sluice {chain}"))?;
             ensure!(rules.matches("meta mark set").count() == 2, "{rules}");
         }
-        let rules = node.run("nft list chain inet sluice masquerading")?;
-        ensure!(!rules.contains("masquerade"), "{rules}");
+        let rules = node.run("nft --terse list table inet sluice")?;
+        ensure!(!rules.contains("masquerad"), "{rules}");
         Ok(())
     })
 }

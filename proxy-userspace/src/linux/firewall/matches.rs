@@ -57,8 +57,8 @@ pub fn action(name: &str, info: &[u8]) -> Option<Action> {
         .find(|&action| is_this(action, Family::V4) || is_this(action, Family::V6))
 }
 
-pub fn of(rule: &NewRule) -> impl Iterator<Item = Extension> {
-    let condition = match rule.condition {
+pub fn of_condition(condition: Condition) -> Option<Extension> {
+    match condition {
         Condition::Always => None,
         Condition::Mark(mark) => {
             let mark = &mark.to_ne_bytes();
@@ -74,9 +74,12 @@ pub fn of(rule: &NewRule) -> impl Iterator<Item = Extension> {
             let ranges = [0, u16::MAX, port, port];
             Some(new("tcp", 0, 16, &[(0, bytemuck::bytes_of(&ranges))]))
         }
-    };
+    }
+}
+
+pub fn of(rule: &NewRule) -> impl Iterator<Item = Extension> {
     let comment = new("comment", 0, COMMENT_SIZE, &[(0, rule.comment.as_bytes())]);
-    condition.into_iter().chain([comment])
+    of_condition(rule.condition).into_iter().chain([comment])
 }
 
 /// Notes in `rule` what is understood of one of its matches.

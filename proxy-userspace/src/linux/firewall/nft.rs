@@ -35,6 +35,9 @@ const HOOK_NUMBER: u16 = 1;
 const RULE_CHAIN: u16 = 2;
 const RULE_HANDLE: u16 = 3;
 const RULE_EXPRESSIONS: u16 = 4;
+const RULE_USER_DATA: u16 = 7;
+/// The type of an entry there, which its length follows.
+const COMMENT: u8 = 0;
 const LIST_ELEMENT: u16 = 1;
 const EXPRESSION_NAME: u16 = 1;
 const EXPRESSION_DATA: u16 = 2;
@@ -246,6 +249,10 @@ fn parse_rule(family: u8, attributes: Attributes<'_>) -> Rule {
 
     let mut rule = Rule {
         id: attributes.array(RULE_HANDLE).map_or(0, u64::from_be_bytes),
+        comment: match attributes.get(RULE_USER_DATA) {
+            Some([COMMENT, _, comment @ ..]) => super::text(comment).map(str::to_owned),
+            _ => None,
+        },
         ..Rule::default()
     };
     let (mut loaded, mut mask) = (None, None);

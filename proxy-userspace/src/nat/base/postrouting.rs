@@ -25,12 +25,6 @@ const MASQUERADING: &str = "masquerading";
 
 pub(super) fn lay_out(node: &Node, features: Features, contents: &mut Contents) {
     let mut add = |name: &str, chain| _ = contents.chains.insert(name.to_owned(), chain);
-    let is_marked = Rule::new().has_any_bit(Field::Mark, node.masquerade_mark);
-    let postrouting = vec![is_marked.then(Verdict::Jump(MASQUERADING))];
-    add(
-        "nat-postrouting",
-        Chain::nat(Hook::Postrouting, BEFORE_SNAT, postrouting),
-    );
     let mut masquerading = Vec::new();
     let mut relaying = Vec::new();
     for family in FAMILIES.into_iter().filter(|_| features.direct_return) {
@@ -46,7 +40,16 @@ pub(super) fn lay_out(node: &Node, features: Features, contents: &mut Contents) 
     // A tunnel's own packet would inherit the mark.
     let unmark = |family| Rule::of(family).change_mark(node.masquerade_mark, 0);
     masquerading.extend(alone.map(|family| unmark(family).masquerade()));
-    add(MASQUERADING, Chain::of(masquerading));
+    // Even an empty chain on a hook costs each new flow a call.
+    if !masquerading.is_empty() {
+        let is_marked = Rule::new().has_any_bit(Field::Mark, node.masquerade_mark);
+        let postrouting = vec![is_marked.then(Verdict::Jump(MASQUERADING))];
+        add(
+            "nat-postrouting",
+            Chain::nat(Hook::Postrouting, BEFORE_SNAT, postrouting),
+        );
+        add(MASQUERADING, Chain::of(masquerading));
+    }
     if node.has_peers {
         relaying.extend(FAMILIES.map(drop_forged_relay));
     }

@@ -2,14 +2,14 @@
 //!
 //! Marks and ports are written as match extensions, which every version of iptables reads. Newer
 //! ones write native expressions for them, but an older one would list such a rule without its
-//! condition.
+//! condition. A comment is the rule's user data, which they all read too, and no packet pays for.
 
 use anyhow::{Context as _, Result};
 use proxy_common::net::Family;
 use rtnetlink::packet_core::{NLM_F_APPEND, NLM_F_CREATE};
 
 use super::{
-    ACCEPT, CHAIN_NAME, DATA_VALUE, DATA_VERDICT, DELETE_CHAIN, DELETE_RULE, DROP, EXPRESSION_DATA,
+    ACCEPT, CHAIN_NAME, COMMENT, RULE_USER_DATA, DATA_VALUE, DATA_VERDICT, DELETE_CHAIN, DELETE_RULE, DROP, EXPRESSION_DATA,
     EXPRESSION_NAME, LIST_ELEMENT, NEW_CHAIN, NEW_RULE, RULE_CHAIN, RULE_EXPRESSIONS, RULE_HANDLE,
     Table,
 };
@@ -84,6 +84,10 @@ fn write(attributes: &mut Writer, rule: &NewRule, family: Family) {
             compat.be32(1, matches::TCP.into()).be32(2, 0);
         });
     }
+    let comment = [rule.comment.as_bytes(), &[0]].concat();
+    if let Ok(length) = u8::try_from(comment.len()) {
+        attributes.put(RULE_USER_DATA, [&[COMMENT, length][..], &comment].concat());
+    }
     attributes.nest(RULE_EXPRESSIONS, |list| {
         if is_tcp {
             expression(list, "meta", |data| {
@@ -94,7 +98,7 @@ fn write(attributes: &mut Writer, rule: &NewRule, family: Family) {
                 data.nest(3, |value| _ = value.put(DATA_VALUE, [matches::TCP]));
             });
         }
-        for found in matches::of(rule) {
+        if let Some(found) = matches::of_condition(rule.condition) {
             extension(list, "match", found);
         }
         expression(list, "counter", |_| {});
