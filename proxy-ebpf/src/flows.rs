@@ -27,6 +27,7 @@ use crate::{
         self,
         global::{global, on_stack},
         maps::{DEVICES, FLOWS, Find as _, IN_USE, NODES, REVERSE, count, value},
+        tiers,
     },
     context::Context,
     lb::{algorithms, balance},
@@ -275,6 +276,9 @@ global!(
             return;
         }
         let is_kept = !flow.mode.contains(Mode::KEPT);
+        if is_kept && tiers::were_just_full() {
+            return;
+        }
         bpf::copy(&mut cx.draft, flow);
         cx.draft.mode.set(Mode::KEPT, is_kept);
         if !is_intact(cx, flow) {

@@ -2,15 +2,31 @@
 
 use aya_ebpf::{
     bindings::{BPF_ANY, BPF_NOEXIST},
-    btf_maps::LruHashMap,
+    btf_maps::{LruHashMap, PerCpuArray},
+    macros::btf_map,
 };
 use bytemuck::Pod;
 use proxy_common::net::Tuple;
 
-use crate::bpf::maps::{SIZED_AT_LOAD, Sparse, value};
+use crate::bpf::{
+    self,
+    maps::{SIZED_AT_LOAD, Sparse, value},
+};
 
 type Kept<V> = Sparse<Tuple, V, SIZED_AT_LOAD>;
 type Spent<V> = LruHashMap<Tuple, V, SIZED_AT_LOAD>;
+
+const E2BIG: i32 = 7;
+
+/// The tick in which this CPU last found a map that never evicts to be full.
+#[btf_map(name = "full_in")]
+static FULL_IN: PerCpuArray<u64, 1> = PerCpuArray::new();
+
+/// In a flood of new flows, most of the time would go into insertions that fail.
+#[inline(always)]
+pub fn were_just_full() -> bool {
+    FULL_IN.get(0) == Some(&bpf::tick())
+}
 
 /// An entry on the move is added before it is removed, so it is always in at least one map.
 pub struct Tiers<V: 'static> {
@@ -41,7 +57,13 @@ impl<V: Pod> Tiers<V> {
     #[inline(always)]
     pub fn add(&self, key: &Tuple, entry: &V, is_kept: bool) -> bool {
         if is_kept {
-            self.kept.insert(key, entry, BPF_NOEXIST.into()).is_ok()
+            let outcome = self.kept.insert(key, entry, BPF_NOEXIST.into());
+            if outcome == Err(-E2BIG)
+                && let Some(tick) = value(FULL_IN.get_ptr_mut(0))
+            {
+                *tick = bpf::tick();
+            }
+            outcome.is_ok()
         } else {
             self.spent.insert(key, entry, BPF_NOEXIST.into()).is_ok()
         }

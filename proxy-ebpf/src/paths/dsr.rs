@@ -27,6 +27,7 @@ use crate::{
             BACKEND_NODES, DEVICES, FLOWS, Find as _, NODES, SERVICES, ask_agent, role_of,
             role_of_device,
         },
+        tiers,
     },
     context::Context,
     fib::{self, routed_as},
@@ -162,7 +163,7 @@ global!(
 /// Files the draft of a relayed flow that has skipped netfilter.
 #[inline(always)]
 pub fn file_opened(cx: &mut Context) -> bool {
-    let is_filed = flows::file(cx) || file_evictable(cx);
+    let is_filed = !tiers::were_just_full() && flows::file(cx) || file_evictable(cx);
     owned::report(cx, is_filed)
 }
 
