@@ -1,9 +1,11 @@
 //! Table `inet sluice` is saved, loaded, flushed and changed, as a node's other programs would.
 
 use std::{
-    io::Read as _,
+    io::{Read as _, Write as _},
     net::{Ipv4Addr, SocketAddr},
-    process::Command,
+    process::{Command, Stdio},
+    thread,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context as _, Result, ensure};
@@ -25,6 +27,9 @@ pub fn scenarios() -> Vec<Scenario> {
     let scenarios = [
         Scenario::new(listed_table_loads_again_and_serves).spoils_cluster(),
         Scenario::new(restart_commits_nothing_and_keeps_affinity).spoils_cluster(),
+        Scenario::new(table_outlasts_a_storm_of_others_commits)
+            .spoils_cluster()
+            .long(),
         Scenario::new(damaged_rules_are_repaired_and_counted)
             .on_manifests()
             .spoils_cluster(),
@@ -213,6 +218,32 @@ fn restart_commits_nothing_and_keeps_affinity(lab: &Lab) -> Result<()> {
     ensure!(commits == 0, "the restart made {commits} commits");
     node.run("nft add table inet other")?;
     ensure!(generation(node)? == before + 1, "commits are not counted");
+    Ok(())
+}
+
+/// Each commit interrupts a reading of the table. One that was made anew would lose all affinity.
+fn table_outlasts_a_storm_of_others_commits(lab: &Lab) -> Result<()> {
+    const STORM: Duration = Duration::from_secs(8);
+    let node = lab.node(0);
+    let _filler = lab.api_server()?.fill(lab.family, 1000, 5)?;
+    lab.settle()?;
+    let handle = || {
+        let listing = node.run("nft --terse --handle list table inet sluice")?;
+        anyhow::Ok(listing.lines().next().context("no table")?.to_owned())
+    };
+    let before = handle()?;
+    let mut nft = Command::new("nft");
+    nft.arg("-i").stdin(Stdio::piped()).stdout(Stdio::null());
+    let (mut nft, first) = (node.enter(|| Ok(nft.spawn()?))?, generation(node)?);
+    let (mut input, start) = (nft.stdin.take().context("no pipe")?, Instant::now());
+    for n in (0..100_000).take_while(|_| start.elapsed() < STORM) {
+        writeln!(input, "add table netdev other{n}")?;
+        thread::sleep(Duration::from_millis(1));
+    }
+    drop(input);
+    ensure!(nft.wait()?.success() && generation(node)? - first > 1000);
+    lab.settle()?;
+    ensure!(handle()? == before, "the table has been made anew");
     Ok(())
 }
 
