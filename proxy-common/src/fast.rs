@@ -138,10 +138,6 @@ impl FastEntry {
     }
 
     /// Whether what netfilter last did may be repeated.
-    #[expect(
-        clippy::inline_always,
-        reason = "most packets come by here, and a call is dear"
-    )]
     #[inline(always)]
     pub fn is_current(&self, protocol: Protocol, now: Instant, settings: &Settings) -> bool {
         let Settings {

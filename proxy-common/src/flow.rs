@@ -248,10 +248,6 @@ impl Flow {
     }
 
     /// Follows the connection's state.
-    #[expect(
-        clippy::inline_always,
-        reason = "most packets come by here, and a call is dear"
-    )]
     #[inline(always)]
     pub fn observe(&mut self, direction: Direction, segment: &Segment, now: Instant) {
         // Wider than any one segment, offloaded ones included.
@@ -347,10 +343,6 @@ impl Flow {
     }
 
     /// Whether it is in the wrong map, or closed and still counted as its backend's load.
-    #[expect(
-        clippy::inline_always,
-        reason = "most packets come by here, and a call is dear"
-    )]
     #[inline(always)]
     pub fn is_unsettled(&self, protocol: Protocol) -> bool {
         self.is_in_the_wrong_map(protocol)
@@ -377,10 +369,6 @@ impl Flow {
             && self.can_be_exported(key.protocol)
     }
 
-    #[expect(
-        clippy::inline_always,
-        reason = "most packets come by here, and a call is dear"
-    )]
     #[inline(always)]
     pub fn is_due_to_ask(&self, key: &Tuple, now: Instant, level: FastPath) -> bool {
         self.has_asked == 0 && self.is_due_for_export(key, now, level)

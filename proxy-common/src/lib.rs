@@ -3,6 +3,7 @@
 //! Numbers in maps are in host order, so that `bpftool` prints port 80 as 80. This crate is
 //! internal: the promise to operators is [`LAYOUT_VERSION`], not these Rust items.
 
+#![expect(clippy::inline_always, reason = "a call on most packets' way is dear")]
 #![cfg_attr(not(test), no_std)]
 #![warn(clippy::indexing_slicing, clippy::unwrap_used, clippy::expect_used)]
 

@@ -1,5 +1,5 @@
-//! Decides what becomes of a packet. `ingress`, `egress`, `xdp` and `explain` are the hooks, and
-//! the other files are the steps that they share.
+//! Decides what becomes of a packet. `ingress`, `egress` and `xdp` are the hooks, `explain` and
+//! `promote` are run from user space, and the other files are the steps that they share.
 
 pub mod admit;
 pub mod dsr;

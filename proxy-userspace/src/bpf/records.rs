@@ -1,7 +1,7 @@
-//! Notes of what Sluice has changed on the node, for `sluice cleanup` to undo.
+//! Notes that the agent leaves for the CLI: how it fares, and what `sluice cleanup` must undo.
 //!
-//! Each is a symlink among the pins, since bpffs can hold text in no other form. So it lasts as
-//! long as the change does: past the agent, and until the next boot.
+//! Each is a symlink among the pins, since bpffs can hold text in no other form. So it outlives the
+//! agent, and lasts until the next boot.
 
 use std::{
     collections::BTreeMap,

@@ -1,5 +1,5 @@
-//! Under `--fast-path=policy`, tells the programs whether they may reuse netfilter's verdicts: that
-//! is, whether no rule can tell two flows of one client, frontend and backend apart.
+//! Under `--fast-path=policy`, renews the programs' clearance to reuse netfilter's verdicts, for as
+//! long as no rule can tell two flows of one client, frontend and backend apart.
 
 mod judge;
 #[cfg(test)]

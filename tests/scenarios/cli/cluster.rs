@@ -277,7 +277,7 @@ fn the_plugin_says_why_it_cannot_ask(lab: &Lab) -> Result<()> {
         has_all(&fleet.kubectl(&format!("{args} {PATIENT}"), 2)?, &[reason])?;
     }
     // On a loaded machine, the lists may miss so short a deadline too.
-    let table = lab::within(
+    let table = within(
         Duration::from_mins(1),
         "the nodes are listed in time",
         || fleet.kubectl("status --timeout=1", 1),
