@@ -133,7 +133,9 @@ fn the_plugin_names_an_agent_that_has_lost_its_watch(lab: &Lab) -> Result<()> {
 
     relay.recover();
     becomes("watchFailing", &json!(false), is_failing)?;
-    fleet.kubectl(&status, 0).map(drop)
+    fleet.kubectl(&status, 0)?;
+    // The relay ends with this scenario.
+    lab.node(0).agent.stop().map(drop)
 }
 
 fn await_obstacles(lab: &Lab, are_there: bool) -> Result<()> {
