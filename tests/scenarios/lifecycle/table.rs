@@ -225,7 +225,12 @@ fn restart_commits_nothing_and_keeps_affinity(lab: &Lab) -> Result<()> {
 fn table_outlasts_a_storm_of_others_commits(lab: &Lab) -> Result<()> {
     const STORM: Duration = Duration::from_secs(8);
     let node = lab.node(0);
-    let _filler = lab.api_server()?.fill(lab.family, 1000, 5)?;
+    let backends = [lab.add_pod("a", 0)?, lab.add_pod("b", 0)?];
+    for n in 0..200 {
+        let service = lab.service(&format!("sticky-{n}"));
+        let service = service.with("sessionAffinity", "ClientIP");
+        lab.apply(&service.backends(&[&backends[0], &backends[1]]))?;
+    }
     lab.settle()?;
     let handle = || {
         let listing = node.run("nft --terse --handle list table inet sluice")?;
@@ -236,12 +241,13 @@ fn table_outlasts_a_storm_of_others_commits(lab: &Lab) -> Result<()> {
     nft.arg("-i").stdin(Stdio::piped()).stdout(Stdio::null());
     let (mut nft, first) = (node.enter(|| Ok(nft.spawn()?))?, generation(node)?);
     let (mut input, start) = (nft.stdin.take().context("no pipe")?, Instant::now());
-    for n in (0..100_000).take_while(|_| start.elapsed() < STORM) {
-        writeln!(input, "add table netdev other{n}")?;
-        thread::sleep(Duration::from_millis(1));
+    while start.elapsed() < STORM {
+        writeln!(input, "add table netdev other\ndelete table netdev other")?;
+        thread::sleep(Duration::from_micros(200));
     }
-    drop(input);
-    ensure!(nft.wait()?.success() && generation(node)? - first > 1000);
+    nft.kill()?;
+    nft.wait()?;
+    ensure!(generation(node)? - first > 1000, "that was no storm");
     lab.settle()?;
     ensure!(handle()? == before, "the table has been made anew");
     Ok(())
