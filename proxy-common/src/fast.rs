@@ -6,7 +6,7 @@
 //!
 //! Every few seconds a packet goes through netfilter again, first the client's and then the
 //! backend's. After a flush of conntrack, a reply that came first would begin a flow the wrong way
-//! round.
+//! round. Where a segment of the backend's cannot wait its turn, the table drops it in that case.
 //!
 //! Netfilter judges each datagram of an unanswered flow as new. So such a flow is trusted as a
 //! [verdict](crate::verdict) is: for a second, and while no rule can tell its datagrams apart.
@@ -116,6 +116,12 @@ impl FastEntry {
 
     pub fn twin_key(&self) -> Tuple {
         self.translated.reversed()
+    }
+
+    /// Whether conntrack, once flushed, may see these segments first only because the client's have
+    /// skipped it. They would leave untranslated, and the client would reset the connection.
+    pub fn needs_the_client_first(&self, key: &Tuple) -> bool {
+        self.is_liberal != 0 && self.leads == 0 && self.translated != *key
     }
 
     pub fn observe(&mut self, segment: &Segment, payload: u16, now: Instant) {

@@ -12,6 +12,10 @@ pub const PREFIX: u32 = 0xc000_0000;
 /// The table puts this on an unanswered flow's packets that the egress program is to relay.
 pub const RELAY: u32 = PREFIX | 0x80_0000;
 
+/// The ingress program puts this on a backend's segment that the table is to drop, should it begin
+/// a flow.
+pub const ANSWER: u32 = PREFIX | 0x40_0000;
+
 /// Names a place in a Service port's cluster set, or in its local set.
 pub fn of_slot(is_local: bool, index: u32) -> u32 {
     const LOCAL: u32 = 1 << 20;

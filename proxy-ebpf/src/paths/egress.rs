@@ -52,7 +52,9 @@ pub fn decide(skb: Skb, cx: &mut Context, tag: Tag) -> Exit {
         return Exit::Stop(Counter::RoutingLoop);
     }
     let (ticket, is_stamped) = (tickets::redeem(tag), trial::take_stamp(skb));
-    if skb.priority() == hint::RELAY {
+    if skb.priority() == hint::ANSWER {
+        skb.set_priority(0);
+    } else if skb.priority() == hint::RELAY {
         skb.set_priority(0);
         if let Some(ticket) = ticket.filter(|_| !tag.is_ticket_of_probe())
             && let exit = dsr::begin(skb, cx, ticket)

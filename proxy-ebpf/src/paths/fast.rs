@@ -10,6 +10,7 @@ use proxy_common::{
     checksum::Sum,
     counter::Counter,
     fast::{FastEntry, Standing},
+    hint,
     hop::Passage,
     net::{L4Addr, Protocol, Tuple},
     node::{AddressRole, FastPath, RELAY_PORT},
@@ -167,6 +168,7 @@ global!(
         entry.demote_without_clearance(now, &cx.settings);
         let is_known = entry.is_current(protocol, now, &cx.settings)
             && !entry.is_probe_due(protocol, now)
+            && entry.misses == 0
             && entry.hop.from == skb.device()
             && same_mac(cx.received_by, entry.received_by)
             && packet.wire_length <= entry.hop.mtu.into();
@@ -187,6 +189,20 @@ global!(
             ask_agent(Ask::PROMOTE, &packet.tuple);
         }
         Exit::Onward
+    }
+);
+
+global!(
+    /// For a packet that has an entry, and is about to ask netfilter.
+    pub fn flag_answer(skb: Skb, cx: &Context) {
+        let tuple = &cx.packet.tuple;
+        if skb.priority() == 0
+            && FAST
+                .find(tuple)
+                .is_some_and(|entry| entry.needs_the_client_first(tuple))
+        {
+            skb.set_priority(hint::ANSWER);
+        }
     }
 );
 

@@ -88,6 +88,9 @@ fn without_fast_path(skb: Skb, cx: &mut Context, has_entry: bool, is_probe: bool
     }
     if cx.needs_ticket || is_probe {
         tickets::issue(skb, cx, is_probe);
+        if has_entry {
+            fast::flag_answer(skb, cx);
+        }
     } else if !has_entry {
         fast::sample(cx);
     }

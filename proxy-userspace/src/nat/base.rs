@@ -73,13 +73,10 @@ pub(super) fn lay_out(node: &Node, features: Features, contents: &mut Contents) 
         "mark-prerouting",
         Chain::nat(Hook::Prerouting, BEFORE_DNAT, marking.clone()),
     );
+    let services = translating(node, Step::Prerouting).chain([drop_early_answer()]);
     add(
         "nat-prerouting",
-        Chain::nat(
-            Hook::Prerouting,
-            AFTER_DNAT,
-            translating(node, Step::Prerouting).collect(),
-        ),
+        Chain::nat(Hook::Prerouting, AFTER_DNAT, services.collect()),
     );
     marking.extend(loopback.map(|it| it.marking(node)));
     let services =
@@ -224,6 +221,14 @@ fn translating(node: &Node, step: Step) -> impl Iterator<Item = Rule> {
         .filter(move |&family| in_iptables.has(family, step))
         .map(leave)
         .chain([Rule::new().then(Verdict::Jump(SERVICES))])
+}
+
+/// A NAT chain sees a promoted flow's answer only if conntrack has lost the flow. The client's next
+/// segment brings it back, and the backend then sends its own again.
+fn drop_early_answer() -> Rule {
+    Rule::new()
+        .is(Field::Priority, &hint::ANSWER.to_ne_bytes())
+        .then(Verdict::Drop)
 }
 
 fn dispatching() -> Vec<Rule> {

@@ -8,7 +8,7 @@ mod recovery;
 
 use std::{net::SocketAddr, thread, time::Duration};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use lab::{
     FastPath, Frontend, Lab, Machine, Network, Outcome, Protocol, Proxy, Scenario, Shape,
     eventually, within,
@@ -307,13 +307,9 @@ fn fast_path_follows_routes_neighbours_and_mtus(lab: &Lab) -> Result<()> {
     node.ip(&format!("neighbour delete {address} dev {link}"))?;
     eventually("the neighbour is back", || talk.glance()?.answer())?;
 
-    let connection = pod.connect(to)?;
-    let mut talk = Talk::Tcp(connection);
+    let mut talk = Talk::Tcp(pod.connect(to)?);
     meter.sees_little_of(&mut talk)?;
-    let Talk::Tcp(mut connection) = talk else {
-        bail!("it is no connection")
-    };
-    connection.upload(1 << 20)?.answered_by(&backend)?;
+    talk.connection()?.upload(1 << 20)?.answered_by(&backend)?;
     let route = pod.run(&format!("ip route get {}", to.ip()))?;
     ensure!(route.contains("mtu 1300"), "the client knows only {route}");
     Ok(())

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use lab::{Connection, Datagrams, Lab, Machine, Outcome, Pod, Protocol, eventually};
 
 const EXCHANGES: u64 = 40;
@@ -55,6 +55,13 @@ impl Talk {
             Protocol::Tcp => Self::Tcp(client.connect(to)?),
             Protocol::Udp => Self::Udp(client.udp(lab.family)?, to),
         })
+    }
+
+    pub fn connection(&mut self) -> Result<&mut Connection> {
+        match self {
+            Self::Tcp(connection) => Ok(connection),
+            Self::Udp(..) => bail!("the flow is UDP"),
+        }
     }
 
     pub fn ask(&mut self) -> Result<Outcome> {
