@@ -6,6 +6,7 @@
 //! now and then.
 
 mod attempts;
+pub mod deleted;
 pub mod expiry;
 mod idle;
 mod loads;

@@ -39,6 +39,7 @@ use crate::{
         plan::node_state::{NodeState, Rules},
         reconcile::{Reconciler, Report, Review, store::Stores, write_behind::WriteBehind},
     },
+    sweeper,
 };
 
 pub struct Inputs {
@@ -111,6 +112,7 @@ pub async fn run(
         let mut report =
             reconciler.begin_sync(&cluster, mem::take(&mut touched), node_state.clone(), start);
         wants_peers.send_if_modified(|wants| mem::replace(wants, report.wants_peers) != *wants);
+        sweeper::deleted::note(&report.routes);
         // No program reads new maps yet, so the table need not wait for them.
         let is_table_first = scope == Scope::Full && maps.are_new();
         if !is_table_first {

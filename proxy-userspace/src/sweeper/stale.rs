@@ -11,7 +11,7 @@ use proxy_common::net::{Address, Family, L4Addr, Protocol};
 use tokio::{sync::mpsc, time::sleep};
 use tracing::{debug, warn};
 
-use super::{Metrics, attempts, view::View};
+use super::{Metrics, attempts, deleted, view::View};
 use crate::{
     bpf::{lookup::HAS_NODE_PORTS, maps::Maps},
     linux::conntrack::{self, Conntrack, Entry},
@@ -40,7 +40,8 @@ pub struct Sweeper {
 impl Sweeper {
     /// Must come before the first sync, to know what was deleted while no agent ran.
     pub fn new(maps: Arc<Maps>, metrics: Metrics) -> Result<Self> {
-        let (mut frontends, mut addresses) = (HashSet::new(), HashSet::new());
+        let (mut frontends, mut addresses) =
+            (deleted::all().collect::<HashSet<_>>(), HashSet::new());
         if !maps.are_new() {
             maps.frontends.scan(|socket, _| {
                 frontends.extend((socket.protocol == Protocol::UDP).then_some(*socket));
@@ -139,6 +140,7 @@ impl Sweeper {
         if self.view.suspects_all() {
             attempts::sweep(&self.maps)?;
         }
+        self.view.gone().try_for_each(deleted::forget)?;
         self.view.mark_swept();
         Ok(())
     }

@@ -112,6 +112,11 @@ impl View {
         }
     }
 
+    /// The frontends that have gone since the last sweep, and not come back.
+    pub fn gone(&self) -> impl Iterator<Item = &L4Addr> {
+        (self.deleted.iter()).filter(|frontend| !self.frontends.contains_key(frontend))
+    }
+
     /// Forgets what has changed.
     pub fn mark_swept(&mut self) {
         (

@@ -36,6 +36,9 @@ pub fn scenarios() -> Vec<Scenario> {
             .on_manifests()
             .in_one_family()
             .widened(),
+        Scenario::new(faults::service_deleted_just_before_a_crash_loses_its_entries)
+            .on_manifests()
+            .in_one_family(),
         Scenario::new(nothing_is_swept_before_the_lists_are_complete)
             .widened()
             .in_one_family()

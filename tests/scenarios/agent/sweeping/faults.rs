@@ -6,7 +6,8 @@ use anyhow::{Context as _, Result, ensure};
 use lab::{Daemon, Frontend, Lab, eventually, scratch, tool};
 
 use crate::support::{
-    conntrack::await_count,
+    conntrack::{await_count, plant},
+    kernel::becomes,
     operator::{await_metric, metric},
 };
 
@@ -48,6 +49,32 @@ pub fn sweep_outlasts_a_broken_dump_and_vanishing_entries(lab: &Lab) -> Result<(
     await_metric(lab, FAILURES, failures + 1.0)?;
     // Other scenarios expect an agent that has never failed.
     lab.node(0).agent.stop().map(drop)
+}
+
+/// The maps no longer tell the next agent that there was such a Service.
+pub fn service_deleted_just_before_a_crash_loses_its_entries(lab: &Lab) -> Result<()> {
+    let (agent, backend) = (&lab.node(0).agent, lab.add_pod("backend", 0)?);
+    let dns = lab.publish(lab.service("dns").exposed().backends(&[&backend]))?;
+    let frontends = [dns.cluster_ip(), dns.at(Frontend::NodePort(0))];
+    for (port, to) in (1..).zip(frontends) {
+        plant(lab, port, [to, backend.endpoint(lab.family)], "-p udp")?;
+    }
+    let tracer = Tracer::attach(lab, "sendto:error=EPERM")?;
+    lab.delete_object(&dns.object())?;
+    tracer.await_line("EPERM")?;
+    agent.kill()?;
+    drop(tracer);
+    for to in frontends {
+        await_count(lab, to, 1)?;
+    }
+
+    agent.start()?;
+    frontends
+        .iter()
+        .try_for_each(|&to| await_count(lab, to, 0))?;
+    becomes("the agent's notes", &String::new(), || {
+        lab.node(0).run("ls /sys/fs/bpf/sluice/unswept")
+    })
 }
 
 /// Meddles with the sweeper's thread, until it is dropped.
