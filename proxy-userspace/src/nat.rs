@@ -37,7 +37,7 @@ use crate::{
 
 /// How often a table is read again because somebody has committed something meanwhile.
 const READ_ATTEMPTS: usize = 3;
-/// How long a sync waits for a pause in those commits, before it makes the table anew.
+/// How long a sync waits for a pause in those commits, before it reads the table regardless.
 const READ_PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Written {
@@ -176,12 +176,17 @@ impl Nat {
     pub fn repair(&mut self) -> Result<usize> {
         self.is_written = false;
         let generation = self.table.generation()?;
-        let (start, mut found) = (Instant::now(), read(&mut self.table));
-        while found.as_ref().is_err_and(anyhow::Error::is::<Interrupted>)
-            && start.elapsed() < READ_PATIENCE
-        {
-            found = read(&mut self.table);
-        }
+        let start = Instant::now();
+        let found = loop {
+            match read(&mut self.table) {
+                Err(error) if error.is::<Interrupted>() => {}
+                found => break found,
+            }
+            if start.elapsed() >= READ_PATIENCE {
+                // Those commits leave the table in doubt, so an audit follows.
+                break self.table.read_despite_commits();
+            }
+        };
         self.correct(generation, found)
     }
 

@@ -93,12 +93,18 @@ fn header(operation: u8) -> Header {
 pub struct Table {
     name: &'static str,
     netlink: Netlink,
+    /// Whether a dump counts although the kernel had to interrupt it.
+    takes_gaps: bool,
 }
 
 impl Table {
     pub fn open(name: &'static str) -> Result<Self> {
         let netlink = Netlink::netfilter().context("opening nftables")?;
-        Ok(Self { name, netlink })
+        Ok(Self {
+            name,
+            netlink,
+            takes_gaps: false,
+        })
     }
 
     pub fn begin(&self) -> Transaction {

@@ -5,7 +5,7 @@ use std::{
     net::{Ipv4Addr, SocketAddr},
     process::{Command, Stdio},
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use anyhow::{Context as _, Result, ensure};
@@ -240,11 +240,18 @@ fn table_outlasts_a_storm_of_others_commits(lab: &Lab) -> Result<()> {
     let mut nft = Command::new("nft");
     nft.arg("-i").stdin(Stdio::piped()).stdout(Stdio::null());
     let (mut nft, first) = (node.enter(|| Ok(nft.spawn()?))?, generation(node)?);
-    let (mut input, start) = (nft.stdin.take().context("no pipe")?, Instant::now());
-    while start.elapsed() < STORM {
-        writeln!(input, "add table netdev other\ndelete table netdev other")?;
-        thread::sleep(Duration::from_micros(200));
-    }
+    let mut input = nft.stdin.take().context("no pipe")?;
+    thread::scope(|scope| {
+        let restart = scope.spawn(|| {
+            thread::sleep(STORM);
+            node.agent.kill().and_then(|()| node.agent.start())
+        });
+        while !restart.is_finished() {
+            writeln!(input, "add table netdev other\ndelete table netdev other")?;
+            thread::sleep(Duration::from_micros(200));
+        }
+        restart.join().expect("a restart never panics")
+    })?;
     nft.kill()?;
     nft.wait()?;
     ensure!(generation(node)? - first > 1000, "that was no storm");

@@ -17,7 +17,7 @@ use super::{
     operation::{GET_CHAIN, GET_ELEMENTS, GET_OBJECT, GET_RULE, GET_SET, GET_TABLE},
     transaction::write_key,
 };
-use crate::linux::netlink::{Attributes, Writer, if_present};
+use crate::linux::netlink::{Attributes, Interrupted, Writer, if_present};
 
 impl Table {
     /// Returns `None` if there is no such table, or if it is dormant. Fails if anybody commits
@@ -28,6 +28,14 @@ impl Table {
             .active_handle()
             .and_then(|handle| handle.map(|_| self.read_all()).transpose());
         contents.with_context(|| format!("reading table inet {name}"))
+    }
+
+    /// The same, whatever is committed meanwhile. A chain may then be missing, if another table of
+    /// this family has lost one.
+    pub fn read_despite_commits(&self) -> Result<Option<Contents>> {
+        let mut table = Self::open(self.name)?;
+        table.takes_gaps = true;
+        table.read()
     }
 
     /// The kernel's number for the table, unless that is missing or dormant. A new table has another.
@@ -182,7 +190,10 @@ impl Table {
                 }
             },
         );
-        if_present(dumped).map(drop)
+        match dumped {
+            Err(error) if self.takes_gaps && error.is::<Interrupted>() => Ok(()),
+            other => if_present(other).map(drop),
+        }
     }
 }
 
