@@ -3,8 +3,8 @@
 //! Two clusters share one API server, and have the same names and addresses. One runs Sluice, and
 //! the other kube-proxy, in the same mode. Each case puts the same rules on both nodes. The same
 //! clients then dial the same frontends, and must meet the same backends, source addresses,
-//! refusals and silences. In some cases a pod is repeating its flows while the rules come, and Sluice
-//! may take a second to notice.
+//! refusals and silences. In some cases a pod is repeating its flows, and sending unanswered
+//! datagrams, while the rules come. Sluice may then take a second to notice.
 //!
 //! `SEED=N` plays other cases.
 
@@ -143,6 +143,9 @@ fn agrees_with_kube_proxy(series: Series, number: usize) -> Result<()> {
         let (all, under_rules) = (referee.flows_reused()?, referee.reused_under_rules.get());
         print!("{all} verdicts reused, {under_rules} of them under a case's rules, ");
         ensure!(under_rules > 0, "every case's rules turned reuse off");
+        let barred = referee.streams_barred.get();
+        print!("{barred} of {} unanswered flows barred, ", series.repeating);
+        ensure!(barred > 0, "no rule barred an unanswered flow");
     }
     if series.proxy != Proxy::IPTABLES {
         let packets = referee.worlds[0].node().counter("shortcut_tc")?;

@@ -25,6 +25,8 @@ pub enum Kind {
     Long,
     /// Short flows, one after another.
     Repeated,
+    /// Datagrams that the backend ignores.
+    Unanswered,
 }
 
 /// What became of a question.
@@ -37,6 +39,8 @@ pub enum Fate {
     /// Routed on with no translation, or with no route.
     Unreachable,
     Broken,
+    /// So many datagrams of an unanswered flow reached a backend.
+    Arrived(u64),
 }
 
 /// The fates of a flow's questions, without repeats, or those of several flows.
@@ -108,6 +112,7 @@ impl fmt::Display for Probe {
             Kind::Short => "a short flow",
             Kind::Long => "a long flow",
             Kind::Repeated => "repeated flows",
+            Kind::Unanswered => "an unanswered flow",
         };
         write!(f, "{flows}, {}", self.path)
     }
@@ -117,6 +122,7 @@ impl fmt::Display for Story {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let describe = |fate: &Fate| match fate {
             Fate::Answered(backend, source) => format!("answered by {backend}, which saw {source}"),
+            Fate::Arrived(count) => format!("{count} datagrams arrived"),
             other => format!("{other:?}").to_lowercase(),
         };
         let fates: Vec<_> = self.0.iter().map(describe).collect();

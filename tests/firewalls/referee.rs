@@ -1,6 +1,7 @@
 //! Puts one rule set on two worlds, and finds the flows that fare differently.
 
 mod repeats;
+mod unanswered;
 
 use std::{
     cell::Cell,
@@ -12,11 +13,14 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use lab::{
-    Cluster, Family, KubeProxyMode, Machine, Proxy, Service, Source, eventually,
+    Cluster, Family, KubeProxyMode, Machine, Protocol, Proxy, Service, Source, eventually,
     twins::side_by_side,
 };
 
-use self::repeats::{GRACE, REPEATS, Talkers};
+use self::{
+    repeats::{GRACE, REPEATS, Talkers},
+    unanswered::Stream,
+};
 use crate::{
     case::{Case, Setting},
     observe::{Kind, Probe, Story},
@@ -44,6 +48,8 @@ pub struct Referee {
     next_port: Cell<u16>,
     /// How many flows the rules kept from an answer in both worlds.
     pub flows_barred: Cell<usize>,
+    /// How many unanswered flows the rules stopped in both.
+    pub streams_barred: Cell<usize>,
     /// How many reused a verdict that was earned under a case's rules.
     pub reused_under_rules: Cell<u64>,
 }
@@ -66,6 +72,7 @@ impl Referee {
             next_port: Cell::new(SOURCE_PORTS.start),
             reused_under_rules: Cell::new(0),
             flows_barred: Cell::new(0),
+            streams_barred: Cell::new(0),
         };
         let [first, second] = referee.worlds.each_ref().map(|world| &world.cluster);
         for family in Family::BOTH {
@@ -86,7 +93,7 @@ impl Referee {
         )
     }
 
-    /// A short flow on every path, and a long one or repeated ones on some.
+    /// A short flow on every path, and a long one, repeated ones or an unanswered one on some.
     pub fn probes(&self, case: &Case) -> Vec<Probe> {
         let mut paths = self.paths(case.family());
         if case.can_tell_loopback_flows_apart() {
@@ -94,9 +101,12 @@ impl Referee {
         }
         let long = paths.iter().filter(|path| case.has_long_flow_on(path));
         let repeated = paths.iter().filter(|path| case.has_repeats_on(path));
+        let unanswered =
+            (repeated.clone()).filter(|it| it.protocol == Protocol::Udp && it.frontend.is_some());
         let all = (paths.iter().map(|path| (path, Kind::Short)))
             .chain(long.map(|path| (path, Kind::Long)))
-            .chain(repeated.map(|path| (path, Kind::Repeated)));
+            .chain(repeated.map(|path| (path, Kind::Repeated)))
+            .chain(unanswered.map(|path| (path, Kind::Unanswered)));
         let probe = |(path, kind): (&Path, _)| Probe {
             path: path.clone(),
             kind,
@@ -108,20 +118,32 @@ impl Referee {
     pub fn play(
         &self,
         case: &Case,
-        probes: Vec<Probe>,
+        mut probes: Vec<Probe>,
         patience: &[Duration],
     ) -> Result<Option<Difference>> {
         let Commands { add, remove } = Commands::new(&case.rules(), case.family());
         let play = || {
-            let talkers = Talkers::begin(self, &probes)?;
-            side_by_side(&self.worlds, |world| world.run(&add))?;
-            let changed_at = Instant::now();
-            let mut reused = None;
-            if let Some(talkers) = &talkers {
-                talkers.outlast(changed_at)?;
-                reused = self.reuses().then(|| self.flows_reused()).transpose()?;
-            }
-            let difference = self.confirm(probes, patience, changed_at)?;
+            let stream = unanswered::take_probe(&mut probes).map(|it| Stream::begin(self, it));
+            let stream = stream.transpose()?;
+            let change = || {
+                let talkers = Talkers::begin(self, &probes)?;
+                side_by_side(&self.worlds, |world| world.run(&add))?;
+                let changed_at = Instant::now();
+                if let Some(talkers) = &talkers {
+                    talkers.outlast(changed_at)?;
+                } else if stream.is_some() {
+                    thread::sleep(GRACE);
+                }
+                anyhow::Ok((changed_at, talkers.is_some()))
+            };
+            let (changed_at, has_repeats) = match &stream {
+                Some(stream) => stream.during(change)?,
+                None => change()?,
+            };
+            let of_stream = stream.map(|it| it.compare(patience)).transpose()?.flatten();
+            let reused = (has_repeats && self.reuses()).then(|| self.flows_reused());
+            let reused = reused.transpose()?;
+            let difference = self.confirm(probes, patience, changed_at)?.or(of_stream);
             if let Some(before) = reused {
                 let more = self.flows_reused()? - before;
                 self.reused_under_rules.update(|count| count + more);

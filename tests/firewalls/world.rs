@@ -10,7 +10,7 @@ use std::{
     process::Command,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use lab::{
     Cluster, Family, Machine, Node, Pod, Proxy, Server, UPLINK,
     address::{Addresses, GATEWAY, pod_subnet},
@@ -25,6 +25,9 @@ use crate::{
     path::{CLIENT_POD, Client, FAR_POD, NEAR_POD, pod_at},
     rule::{DETOUR_FOR_ALL, DETOUR_FOR_FAR_PODS, Iptables, Table},
 };
+
+/// The backends count a datagram of this length, and drop it.
+pub const IGNORED: [u8; 200] = [0; _];
 
 pub struct World {
     _servers: [Server; 2],
@@ -61,6 +64,12 @@ impl World {
         };
         for family in Family::BOTH {
             route_services(&world.cluster, family)?;
+            let (iptables, length) = (family.iptables(), IGNORED.len());
+            for backend in [&world.near, &world.far] {
+                backend.run(&format!(
+                    "{iptables} -A INPUT -p udp -m length --length {length}: -j DROP"
+                ))?;
+            }
         }
         world.start_afresh(setting)?;
         Ok(world)
@@ -76,6 +85,16 @@ impl World {
             Client::Host => self.node(),
             Client::Outside => &self.cluster.outside_client,
         }
+    }
+
+    /// How many [`IGNORED`] datagrams have reached the backends.
+    pub fn ignored(&self, family: Family) -> Result<u64> {
+        let count = |backend: &Pod| {
+            let rule = backend.run(&format!("{} -nvxL INPUT 1", family.iptables()))?;
+            let packets = rule.split_whitespace().next().context("no rule")?;
+            anyhow::Ok(packets.parse::<u64>()?)
+        };
+        Ok(count(&self.near)? + count(&self.far)?)
     }
 
     pub fn run(&self, commands: &[String]) -> Result<()> {
