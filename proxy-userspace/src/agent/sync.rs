@@ -112,7 +112,6 @@ pub async fn run(
         let mut report =
             reconciler.begin_sync(&cluster, mem::take(&mut touched), node_state.clone(), start);
         wants_peers.send_if_modified(|wants| mem::replace(wants, report.wants_peers) != *wants);
-        sweeper::deleted::note(&report.routes);
         // No program reads new maps yet, so the table need not wait for them.
         let is_table_first = scope == Scope::Full && maps.are_new();
         if !is_table_first {
@@ -182,6 +181,7 @@ fn finish(
     writes: &WriteBehind,
     maps: &Maps,
 ) -> Result<()> {
+    sweeper::deleted::note(&report.routes);
     reconciler.finish_sync(report);
     writes.finish()?;
     if report.written > 0 {

@@ -59,7 +59,9 @@ impl<'a> Stream<'a> {
             scope.spawn(move || {
                 while ended.recv_timeout(PAUSE) == Err(RecvTimeoutError::Timeout) {
                     // What becomes of these is not compared.
-                    sockets.iter().for_each(|it| _ = it.send_to(&IGNORED, to));
+                    for socket in sockets {
+                        let _ = socket.send_to(&IGNORED, to);
+                    }
                 }
             });
             work()
