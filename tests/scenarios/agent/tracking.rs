@@ -1,7 +1,7 @@
 //! Conntrack sees few of a promoted connection's packets, and still knows what has become of it.
 
 use std::{
-    io::{ErrorKind, Read as _, Write as _},
+    io::{ErrorKind, Write as _},
     net::{IpAddr, Shutdown, SocketAddr},
     thread,
     time::Duration,
@@ -206,9 +206,8 @@ impl End {
     }
 
     fn speak(self, pair: &Pair) -> Result<()> {
-        let [mut own, mut other] = self.sockets(pair);
-        own.write_all(b"?")?;
-        Ok(other.read_exact(&mut [0])?)
+        let [own, other] = self.sockets(pair);
+        pair::say(own, other)
     }
 }
 

@@ -32,6 +32,12 @@ pub struct Pair {
     name: String,
 }
 
+/// Sends one byte, and waits until it has arrived.
+pub fn say(mut speaker: &Socket, mut hearer: &Socket) -> Result<()> {
+    speaker.write_all(b"?")?;
+    Ok(hearer.read_exact(&mut [0])?)
+}
+
 impl Pair {
     /// `to` must lead to `backend` alone.
     pub fn open(
@@ -67,10 +73,6 @@ impl Pair {
 
     /// The backend speaks, and the client answers. Each is connected, so neither address may change.
     pub fn exchange(&self) -> Result<()> {
-        let say = |mut speaker: &Socket, mut hearer: &Socket| {
-            speaker.write_all(b"?")?;
-            hearer.read_exact(&mut [0])
-        };
         say(&self.backend, &self.client)
             .with_context(|| format!("the backend speaks on {}", self.name))?;
         say(&self.client, &self.backend)
