@@ -33,6 +33,17 @@ fn restart_with(lab: &Lab, flag: &str) -> Result<()> {
     Ok(())
 }
 
+/// Restarts on new maps, since old ones do not shrink while an earlier scenario's flows fill them.
+fn shrink(lab: &Lab, max_flows: u32) -> Result<()> {
+    for node in lab.nodes.iter().filter(|_| lab.shape.is_sluice()) {
+        node.agent.stop()?;
+        node.sluice("cleanup")?;
+        node.agent
+            .start_with(&[&format!("--max-flows={max_flows}")])?;
+    }
+    Ok(())
+}
+
 fn kill_agents(lab: &Lab) -> Result<()> {
     lab.nodes.iter().try_for_each(|node| node.agent.kill())
 }

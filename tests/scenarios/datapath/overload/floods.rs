@@ -19,7 +19,7 @@ use proxy_common::{
     time, young,
 };
 
-use super::{PATIENCE, kill_agents, owned::await_ownership, restart_with};
+use super::{PATIENCE, kill_agents, owned::await_ownership, shrink};
 use crate::{
     datapath::{direct_return::Resetter, reuse::await_reuse},
     support::{
@@ -87,10 +87,6 @@ pub fn scenarios() -> Vec<Scenario> {
     ]
 }
 
-fn shrink(lab: &Lab, load: &Load) -> Result<()> {
-    restart_with(lab, &format!("--max-flows={}", load.max_flows))
-}
-
 fn lookups_beyond_the_tables_lose_nothing(lab: &Lab) -> Result<()> {
     lookups_lose_nothing(lab, &SMALL)
 }
@@ -107,7 +103,7 @@ fn lookups_lose_nothing(lab: &Lab, load: &Load) -> Result<()> {
         (&*stage.client, service.cluster_ip()),
         (&lab.outside_client, service.at(Frontend::NodePort(0))),
     ];
-    shrink(lab, load)?;
+    shrink(lab, load.max_flows)?;
     await_ownership(lab, &stage.client, service.cluster_ip())?;
     let mut held = stage.hold(1)?;
     let flood = || {
@@ -188,7 +184,7 @@ fn connections_cost_no_udp_flow(lab: &Lab, load: &Load) -> Result<()> {
     for node in &lab.nodes {
         node.sysctl(&[("net/netfilter/nf_conntrack_udp_timeout", "120")])?;
     }
-    shrink(lab, load)?;
+    shrink(lab, load.max_flows)?;
     await_ownership(lab, &client, to)?;
     if lab.shape.proxy == Proxy::SLUICE {
         let scout = lab.publish(lab.service("scout").backends(&[&a]))?;
@@ -258,7 +254,7 @@ fn connections_cost_no_udp_flow(lab: &Lab, load: &Load) -> Result<()> {
 
 fn maglev_relays_the_overflow_under_all(lab: &Lab) -> Result<()> {
     let (client, backend) = (&lab.outside_client, lab.add_pod("backend", 1)?);
-    shrink(lab, &SMALL)?;
+    shrink(lab, SMALL.max_flows)?;
     let hashed = direct(lab, &backend).annotated("sluice/algorithm", "maglev");
     let (_, to) = published(lab, hashed)?;
     let mut held = (0..SMALL.max_flows + 20)
@@ -269,7 +265,7 @@ fn maglev_relays_the_overflow_under_all(lab: &Lab) -> Result<()> {
 
 fn resets_by_backends_make_room_and_nat_takes_the_overflow(lab: &Lab) -> Result<()> {
     let (client, backend) = (&lab.outside_client, lab.add_pod("backend", 1)?);
-    shrink(lab, &SMALL)?;
+    shrink(lab, SMALL.max_flows)?;
     let (web, to) = published(lab, direct(lab, &backend))?;
     let resetter = Resetter::behind(lab, &web, &backend)?;
     kill_agents(lab)?;

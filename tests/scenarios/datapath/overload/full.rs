@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use lab::{Frontend, Lab, Network, Proxy, Scenario, eventually};
 use proxy_common::{flow::Flow, net::Tuple};
 
-use super::{owned::await_ownership, restart_with};
+use super::{owned::await_ownership, shrink};
 use crate::support::kernel::entries;
 
 const MAX_FLOWS: usize = 128;
@@ -22,7 +22,7 @@ pub fn scenarios() -> Vec<Scenario> {
 fn flows_beyond_a_full_table_take_the_kernel_path(lab: &Lab) -> Result<()> {
     let (node, backend) = (lab.node(0), lab.add_pod("backend", 0)?);
     let web = lab.publish(lab.service("web").exposed().backends(&[&backend]))?;
-    restart_with(lab, &format!("--max-flows={MAX_FLOWS}"))?;
+    shrink(lab, MAX_FLOWS.try_into()?)?;
     let mut held = Vec::new();
     let mut open_more = || {
         (0..BATCH).try_for_each(|_| {

@@ -60,7 +60,9 @@ impl<'a> Snapshot<'a> {
 }
 
 fn describe(lab: &Lab) -> Result<Vec<String>> {
-    let script = "ip -d link; ip -o address; tc qdisc; ip -4 rule; ip -6 rule; \
+    // A bridge's timers run down by themselves.
+    let script = "ip -d link | sed -E 's/_timer +[0-9.]+/_timer/g'; \
+        ip -o address; tc qdisc; ip -4 rule; ip -6 rule; \
         ip -4 route show table all; ip -6 route show table all; find /sys/fs/bpf; nft -s list ruleset; \
         for device in $(ls /sys/class/net); do \
             tc filter show dev $device ingress; tc filter show dev $device egress; \
