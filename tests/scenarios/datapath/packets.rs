@@ -85,7 +85,9 @@ fn fragmented_datagrams_arrive_whole(lab: &Lab) -> Result<()> {
             echo.trip(&socket, own, length)
         })?;
     }
-    Ok(())
+    // The host has taken the pods' MTU for the other node's, which would narrow the overlay.
+    lab.node(0).run("ip -4 route flush cache")?;
+    lab.node(0).run("ip -6 route flush cache").map(drop)
 }
 
 /// The narrow hop is a route of the router, so neither end's MSS gives it away.

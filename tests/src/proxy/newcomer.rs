@@ -1,6 +1,6 @@
 //! A second agent on a node, as a rolling upgrade starts one.
 
-use std::{path::Path, process::Command};
+use std::{fs::read_link, path::Path, process::Command};
 
 use anyhow::{Context, Result};
 
@@ -44,10 +44,12 @@ impl Newcomer<'_> {
 
     pub fn await_ready(&mut self) -> Result<()> {
         let pid = self.process.pid();
+        let mounts_of = |process: &str| anyhow::Ok(read_link(format!("/proc/{process}/ns/mnt"))?);
+        let nodes = self.agent.node.enter(|| mounts_of("thread-self"))?;
         self.process.await_ready("the newcomer", || {
             // Until `unshare` has moved it, the probe would be the old agent's.
-            let name = std::fs::read_to_string(format!("/proc/{pid}/comm"))?;
-            anyhow::ensure!(name.trim() != "unshare", "it has not started yet");
+            let has_moved = mounts_of(&pid.to_string())? != nodes;
+            anyhow::ensure!(has_moved, "it has not started yet");
             probe(pid)
         })
     }
