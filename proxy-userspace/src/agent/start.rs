@@ -172,6 +172,7 @@ impl Candidate {
             conntrack: config.conntrack,
             is_first_start: !programs.are_verified(),
         };
+        upgrade.before_syncing(config.masquerade_mark)?;
         let devices = Devices::adopt(config.devices, programs, maps.clone(), repairs.clone())?;
         writers.spawn(on_thread("devices", || {
             devices.follow(

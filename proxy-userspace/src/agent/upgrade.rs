@@ -3,6 +3,7 @@
 mod export;
 mod guard;
 mod leftovers;
+mod unmark;
 
 use std::{sync::Arc, time::Duration};
 
@@ -32,6 +33,14 @@ pub struct Upgrade {
 }
 
 impl Upgrade {
+    /// Lets layout 2's programs serve beside the nftables table.
+    pub fn before_syncing(&self, masquerade_mark: u32) -> Result<()> {
+        match self.migration {
+            Some(Migration::FromLayout2(_)) => unmark::install(masquerade_mark),
+            _ => Ok(()),
+        }
+    }
+
     /// Layout 2's programs go on serving until the nftables table `is_programmed`.
     pub async fn before_switching(self, mut is_programmed: watch::Receiver<bool>) -> Result<Self> {
         match &self.migration {
@@ -100,8 +109,7 @@ pub fn restore_sysctls(wanted: &Conntrack) -> Result<()> {
 
 /// For `sluice cleanup`, on a node that an agent of layout 2 has served.
 pub fn leave_layout2() -> Result<()> {
-    layout2_in_use()?
-        .map(|old| Export::open(&old, None)?.run())
-        .transpose()?;
-    leftovers::remove()
+    let export = |old: layout2::Maps| Export::open(&old, None)?.run();
+    let exported = layout2_in_use().and_then(|old| old.map_or(Ok(()), export));
+    exported.and(leftovers::remove())
 }

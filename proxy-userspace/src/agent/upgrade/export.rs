@@ -180,7 +180,9 @@ impl<'a> Export<'a> {
         };
         // Netfilter may have masqueraded it: the host's before the programs saw it, any other after.
         if old.is_from_host() {
-            if let Some(entry) = self.conntrack.find(&key.reversed())? {
+            // An entry that a reply began, after the first had gone, has the flow the wrong way.
+            let entry = self.conntrack.find(&key.reversed())?;
+            if let Some(entry) = entry.filter(|it| it.reply == key.reversed()) {
                 (translation.original, translation.mark) = (entry.original, entry.mark);
             }
         } else if let Some(entry) = self.conntrack.find(&old.inner(key))? {

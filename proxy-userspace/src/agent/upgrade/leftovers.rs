@@ -1,10 +1,11 @@
-//! Removes what only layout 2 needed: a program, and routing rules for frontends in the node's
-//! subnets.
+//! Removes what only layout 2 needed: a program, routing rules for frontends in the node's
+//! subnets, and a table for the time of the upgrade.
 
 use anyhow::{Context as _, Result};
 use netlink_sys::protocols::NETLINK_ROUTE;
 use nix::libc::{AF_INET, AF_INET6, RT_SCOPE_NOWHERE, RTA_TABLE, RTM_DELROUTE, RTM_DELRULE};
 
+use super::unmark;
 use crate::{
     bpf::pins,
     linux::netlink::{Header, Netlink},
@@ -32,5 +33,6 @@ pub fn remove() -> Result<()> {
             while remove_one().is_ok() {}
         }
     }
-    pins::remove(&pins::programs().join("sluice_lo"))
+    pins::remove(&pins::programs().join("sluice_lo"))?;
+    unmark::remove()
 }

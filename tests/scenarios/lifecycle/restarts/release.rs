@@ -43,10 +43,17 @@ pub fn scenarios() -> Vec<Scenario> {
             .everyday_on(on_each_path),
         Scenario::new(upgrade_from_the_release_survives_kills_half_way)
             .only(Shape::is_sluice)
-            .everyday_on(Shape::is_default),
+            .everyday_on(|shape| {
+                shape.proxy == Proxy::SLUICE
+                    && [Network::Routed, Network::Bridge { netfilter: true }]
+                        .contains(&shape.network)
+            }),
         Scenario::new(init_container_restores_what_the_release_raised).only(Shape::is_default),
+        // Without bridge netfilter, a flow within the bridge needs a program for its replies.
         Scenario::new(cleanup_removes_the_release_and_keeps_its_flows)
-            .only(Shape::is_sluice)
+            .only(|shape| {
+                shape.is_sluice() && shape.network != Network::Bridge { netfilter: false }
+            })
             .everyday_on(Shape::is_default),
     ]
     .map(|scenario| scenario.in_one_family().spoils_cluster())
@@ -103,7 +110,7 @@ fn leftovers(node: &Node) -> Result<Vec<String>> {
         "nft list tables",
     ] {
         let is_old = |line: &&str| {
-            ["20942", "sluice_lo", "former", "affinity", "sluice-upgrade"]
+            ["20942", "sluice_lo", "former", "affinity", "inet sluice-"]
                 .iter()
                 .any(|word| line.contains(word))
         };

@@ -77,11 +77,12 @@ impl<'a> Cast<'a> {
         [near, far, &self.lab.outside_server]
     }
 
-    /// The pod's, the host's, and a masqueraded one from outside.
+    /// The pod's, the host's, and masqueraded ones from the pod and from outside.
     fn ways_to(&self, service: &Service) -> impl Iterator<Item = Way<'_>> {
         let ways: [(&Machine, _); _] = [
             (&self.client, Frontend::ClusterIp),
             (self.lab.node(0), Frontend::ClusterIp),
+            (&self.client, Frontend::NodePort(0)),
             (&self.lab.outside_client, Frontend::NodePort(0)),
         ];
         let in_family = |family| ways.map(|(client, to)| (client, service.at_in(to, family)));
@@ -112,6 +113,13 @@ impl<'a> Cast<'a> {
                 flows.idle.extend([tcp, udp?]);
             }
         }
+        // Conntrack loses some of the host's flows, and their backends are the first to speak again.
+        for family in Family::BOTH {
+            let frontend = self.quiet[1].at_in(Frontend::ClusterIp, family).ip();
+            let node = self.lab.node(0);
+            node.run(&format!("conntrack --delete --orig-dst {frontend}"))?;
+        }
+        flows.idle.iter().try_for_each(Pair::exchange)?;
         for (client, to) in self.ways_to(&self.sticky) {
             let backend = client.ask(Protocol::Tcp, to)?.backend;
             flows.sticky.push(((client, to), backend));
