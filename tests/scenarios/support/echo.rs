@@ -17,8 +17,12 @@ pub struct Echo(pub UdpSocket);
 impl Echo {
     /// Publishes `service` with the echo's port as its target.
     pub fn behind(lab: &Lab, service: &Service, backend: &Machine) -> Result<Self> {
-        let socket = bind(backend, (backend.address(lab.family), PORT).into())?;
-        publish_with_target_port(lab, service, PORT)?;
+        Self::on_port(lab, service, backend, PORT)
+    }
+
+    pub fn on_port(lab: &Lab, service: &Service, backend: &Machine, port: u16) -> Result<Self> {
+        let socket = bind(backend, (backend.address(lab.family), port).into())?;
+        publish_with_target_port(lab, service, port)?;
         Ok(Self(socket))
     }
 

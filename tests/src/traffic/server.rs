@@ -97,6 +97,8 @@ impl Drop for Server {
 fn bind(address: SocketAddr, kind: Type) -> Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), kind, None)?;
     socket.set_freebind_v4(true)?;
+    // An earlier greeter's connections may be in TIME-WAIT.
+    socket.set_reuse_address(kind == Type::STREAM)?;
     socket.bind(&address.into())?;
     Ok(socket)
 }

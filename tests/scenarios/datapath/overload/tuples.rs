@@ -255,7 +255,7 @@ fn clashing_flows_find_the_last_free_ports(lab: &Lab) -> Result<()> {
     let web = lab.service("web").exposed().backends(&[server]);
     // The port is this test's own, so that no earlier flow has a tuple of the range.
     let (echo, to) = (
-        echo::Echo::behind(lab, &web, server)?,
+        echo::Echo::on_port(lab, &web, server, 17)?,
         web.at(Frontend::NodePort(0)),
     );
     restart_with(lab, FEW_PORTS)?;
