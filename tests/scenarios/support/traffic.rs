@@ -3,7 +3,10 @@
 use std::{
     collections::VecDeque,
     net::SocketAddr,
-    sync::atomic::{AtomicBool, Ordering},
+    sync::{
+        atomic::{AtomicBool, Ordering},
+        mpsc,
+    },
     thread,
     time::Duration,
 };
@@ -197,17 +200,20 @@ pub fn meanwhile<T>(
     /// Leaves a small machine some time for the work.
     const PAUSE: Duration = Duration::from_millis(1);
     let is_done = AtomicBool::new(false);
+    let (begin, has_begun) = mpsc::channel();
     thread::scope(|scope| {
         let steps = scope.spawn(|| {
-            let mut count = 0;
-            while !is_done.load(Ordering::Relaxed) {
+            begin.send(())?;
+            loop {
                 step()?;
-                count += 1;
                 thread::sleep(PAUSE);
+                if is_done.load(Ordering::Relaxed) {
+                    return step();
+                }
             }
-            ensure!(count > 0, "nothing ran meanwhile");
-            step()
         });
+        // On a busy machine, the work could be over before the thread has started.
+        has_begun.recv()?;
         let outcome = work();
         is_done.store(true, Ordering::Relaxed);
         steps.join().expect("a step panicked").and(outcome)
